@@ -1,13 +1,14 @@
 """Choosing a `tf.distribute` strategy, and moving batches to and from its replicas."""
 
-import functools
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from ddpm.config import Config
 from ddpm.errors import UserError, first_line
 
 Strategy: TypeAlias = tf.distribute.Strategy
@@ -95,8 +96,10 @@ def device_kind(strategy: Strategy) -> str:
 
 
 def traced(function: Callable, jit_compile: bool = False) -> Callable:
-    """A `tf.function`. As a partial, so that TensorFlow doesn't take a second model's first trace for a retrace."""
-    return tf.function(functools.partial(function), autograph=False, jit_compile=jit_compile or None)
+    """A `tf.function`. A trace for each model and batch size is meant, so TensorFlow isn't to warn of it."""
+    graph = tf.function(function, autograph=False, jit_compile=jit_compile or None)
+    graph._omit_frequent_tracing_warning = True
+    return graph
 
 
 def compiled(strategy: Strategy, function: Callable) -> Callable:
@@ -113,9 +116,14 @@ def on_replicas(strategy: Strategy, function: Callable) -> Callable:
     return traced(lambda *arguments: strategy.run(function, arguments))
 
 
+def has_workers(strategy: Strategy) -> bool:
+    """Whether other processes run the same program in step with this one."""
+    return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
 def is_chief(strategy: Strategy) -> bool:
     """Whether this process writes the files."""
-    return not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) or strategy.extended.should_checkpoint
+    return not has_workers(strategy) or strategy.extended.should_checkpoint
 
 
 def local_replicas(strategy: Strategy) -> list[int]:
@@ -149,14 +157,15 @@ def gather(strategy: Strategy, per_replica: Any) -> np.ndarray:
 
 def from_all_hosts(strategy: Strategy, value: int) -> np.ndarray:
     """Each process's `value`, the chief's first, so that all can make the same decision."""
-    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+    if not has_workers(strategy):
         return np.array([value])
     return gather(strategy, shard(strategy, np.full(len(local_replicas(strategy)), value, np.int64)))
 
 
-def inference_batch(device_kind: str, shape: Sequence[int]) -> int:
-    """How many images of this shape one replica should give the UNet at once."""
-    return min(max(1, INFERENCE_PIXELS[device_kind] // (shape[0] * shape[1])), 256)
+def inference_batch(device_kind: str, config: Config, guidance: float = 1) -> int:
+    """How many images one replica should take at once. Guidance gives the UNet each of them twice."""
+    fitting = min(max(1, INFERENCE_PIXELS[device_kind] // math.prod(config.data.image_size)), 256)
+    return config.sample.batch_size or (fitting if guidance == 1 else -(-fitting // 2))
 
 
 def even_batch_size(strategy: Strategy, count: int, most_per_replica: int) -> int:

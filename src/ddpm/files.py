@@ -23,6 +23,8 @@ PARTIAL = ".partial"
 
 
 def normalise(path: PathLike) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(f"Give a path, not an object of type {type(path).__name__}.")
     text = os.path.expanduser(os.fspath(path))
     return text.rstrip("/") or text
 

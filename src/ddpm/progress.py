@@ -8,10 +8,10 @@ from tqdm import tqdm
 
 def bar(description: str, total: int | None, unit: str, delay: float = 2, **options: Any) -> tqdm:
     """A progress bar that stays hidden for quick work, and updates seldom when stderr is a log file."""
-    interval = 0.5 if sys.stderr.isatty() else 15
-    return tqdm(
-        desc=description, total=total, unit=unit, delay=delay, mininterval=interval, dynamic_ncols=True, **options
-    )
+    terminal = sys.stderr.isatty()
+    options["mininterval"] = 0.5 if terminal or "ipykernel" in sys.modules else 15
+    options["position"] = None if terminal else 0  # only a terminal can move between stacked bars
+    return tqdm(desc=description, total=total, unit=unit, delay=delay, dynamic_ncols=True, **options)
 
 
 def say(message: str) -> None:

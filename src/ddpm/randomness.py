@@ -25,6 +25,7 @@ class Purpose(enum.IntEnum):
     EVALUATION_TIMESTEP = 8
     CALIBRATION = 9
     LABEL_DROPOUT = 10
+    EDITING_NOISE = 11
 
 
 def key(seed: tf.Tensor, purpose: Purpose, step: tf.Tensor, example: tf.Tensor) -> tf.Tensor:

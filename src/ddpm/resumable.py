@@ -3,14 +3,13 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 
-from ddpm import distribute, progress
-from ddpm.data.rows import Rows, cache_path, check_space, locked
+from ddpm import cache, distribute, progress
+from ddpm.data.rows import Rows
 
 
 class Workspace:
@@ -18,14 +17,15 @@ class Workspace:
 
     def __init__(self, strategy: distribute.Strategy) -> None:
         self._strategy = strategy
-        self._temporary: list[Path] = []
+        self._temporary: list[Rows] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type | None, *_: Any) -> None:
-        for path in [] if error else self._temporary:
-            path.unlink(missing_ok=True)
+        for rows in [] if error else self._temporary:
+            rows.path.unlink(missing_ok=True)
+            rows.close()  # TensorFlow 2.19 holds on to whatever a data set has read from, and so to its disk space
 
     def rows(
         self,
@@ -40,18 +40,19 @@ class Workspace:
         count, *row_shape = shape
         row_bytes = math.prod(row_shape) * np.dtype(dtype).itemsize
         # Workers that share a disk each have their own file, and all continue from the one that got least far.
-        path = cache_path(kind, [key, shape, keep, distribute.local_replicas(self._strategy)[0]])
-        with locked(path), open(path, "ab") as file:
+        path = cache.path_for(kind, [key, shape, keep, distribute.local_replicas(self._strategy)[0]])
+        with cache.locked(path), open(path, "ab") as file:
             done = int(distribute.from_all_hosts(self._strategy, file.tell() // row_bytes).min())
             if done < count:
                 if done:
                     progress.say(f"Continuing from {done:,} of {count:,} {kind}")
-                check_space(path.parent, (count - done) * row_bytes)
+                cache.check_space(path.parent, (count - done) * row_bytes)
                 file.truncate(done * row_bytes)
                 for batch in compute(done):
                     file.write(np.asarray(batch, dtype).tobytes())
                     file.flush()
                     os.fsync(file.fileno())
+            rows = Rows(path, count, row_shape, dtype)
             if not keep:
-                self._temporary.append(path)
-            return Rows(path, count, row_shape, dtype)
+                self._temporary.append(rows)
+            return rows

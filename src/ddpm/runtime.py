@@ -7,14 +7,31 @@ import os
 import sys
 from collections.abc import Iterator
 
+from ddpm.errors import UserError
 
-def silence_libraries() -> None:
-    """Turn off the logs of TensorFlow and the Hub client for this process, unless the user chose otherwise."""
+
+def own_the_process() -> None:
+    """For a command, not a library: no logs from TensorFlow or the Hub client, unless the user chose otherwise."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or a trainer leaves none for `sample` beside it
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
         logging.disable(logging.WARNING)
+
+
+@contextlib.contextmanager
+def quiet_logging() -> Iterator[None]:
+    """For libraries that chatter. absl would also give the root logger a handler, if it found none."""
+    placeholder, logger = logging.NullHandler(), logging.getLogger("tensorflow")
+    level = logger.level
+    logging.root.addHandler(placeholder)
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logging.root.removeHandler(placeholder)
 
 
 def on_this_machine() -> contextlib.AbstractContextManager:
@@ -25,6 +42,8 @@ def on_this_machine() -> contextlib.AbstractContextManager:
 def load_tensorflow() -> None:
     """Import TensorFlow and Keras, leaving the environment as it was."""
     if "keras" in sys.modules:
+        if (backend := sys.modules["keras"].config.backend()) != "tensorflow":
+            raise UserError(f"Keras is already loaded on {backend}. Restart Python with KERAS_BACKEND=tensorflow.")
         return
     # oneDNN is off by default on some CPUs, where it is 1.5x faster all the same.
     settings = {"KERAS_BACKEND": "tensorflow", "TF_ENABLE_ONEDNN_OPTS": os.environ.get("TF_ENABLE_ONEDNN_OPTS", "1")}

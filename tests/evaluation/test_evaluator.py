@@ -174,7 +174,6 @@ def test_training_goes_on_without_its_feature_network(tiny_data, tmp_path, capsy
         ({"metrics": "is", "features": "dinov2"}, "IS needs Inception"),
         ({"metrics": "is", "features": "dino"}, "Unknown feature network"),
         ({"metrics": "is", "num": 2}, "at least 4"),
-        ({"metrics": "nearest"}, "--out"),
         ({"nmu": 2}, "Did you mean 'evaluate.num'"),
     ],
 )

@@ -1,11 +1,13 @@
-"""`ddpm.prepare`."""
+"""`ddpm.prepare`, and the images that the other functions take."""
 
 from __future__ import annotations
 
-import os
+import hashlib
 from typing import TYPE_CHECKING
 
-from ddpm import files
+import numpy as np
+
+from ddpm import cache, files
 from ddpm.config import Config, load_config
 from ddpm.errors import UserError
 from ddpm.images import writing
@@ -13,11 +15,13 @@ from ddpm.images.reading import Target
 from ddpm.runtime import load_tensorflow
 
 if TYPE_CHECKING:
-    from ddpm.data.cache import ImageSet
+    from ddpm.data.decoded import ImageSet
+
+Images = files.PathLike | np.ndarray
 
 
 def prepare(
-    data: files.PathLike,
+    data: Images,
     out: files.PathLike | None = None,
     *,
     image_size: int | tuple[int, int] | None = None,
@@ -36,10 +40,26 @@ def prepare(
     load_tensorflow()
     from ddpm.data.opening import load_images
 
-    images = load_images(os.fspath(data), target, split, tfds_dir)
+    images = load_images(source_name(data), target, split, tfds_dir)
     if path is not None:
         writing.write_npz(path, images.chunks(), images.count, images.labels)
     return images
+
+
+def source_name(images: Images) -> str:
+    """An array is kept in the cache, so that it has a name for a run to remember, as every other source does."""
+    if not isinstance(images, np.ndarray):
+        return files.normalise(images)
+    if images.dtype.hasobject:
+        raise UserError("Give the images as one array of numbers, all of one size, or as a folder of files.")
+    pixels = np.ascontiguousarray(images)
+    key = [hashlib.sha256(pixels.data).hexdigest(), pixels.shape, str(pixels.dtype)]
+    path = cache.path_for("arrays", key).with_suffix(".npy")
+    with cache.locked(path):
+        if not path.exists():
+            with files.writing(str(path)) as file:
+                np.save(file, pixels)
+    return str(path)
 
 
 def image_target(image_size: int | tuple[int, int] | None, channels: int | None) -> Target:

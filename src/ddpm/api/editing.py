@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ddpm import files
+from ddpm.api.models import check_model
 from ddpm.config.schema import MAX_SAMPLES
 from ddpm.errors import UserError, check_seed, check_whole
 from ddpm.images import writing
@@ -137,6 +138,7 @@ def invert(
     from ddpm.sampling.choosing import checked_guidance
     from ddpm.sampling.steering import choose_labels
 
+    check_model(model)
     x0, steps = _read(model, images), _steps(model, steps, INVERSION_STEPS)
     return _invert(model, x0, steps, choose_labels(model, labels), checked_guidance(model, guidance))
 
@@ -154,6 +156,7 @@ class _Edit:
         out: files.PathLike | None,
         overwrite: bool,
     ) -> None:
+        check_model(model)
         check_whole("num", num, 1, MAX_SAMPLES)
         check_seed(seed)
         self.model, self.num, self.seed = model, num, seed
@@ -179,11 +182,11 @@ class _Edit:
         return np.repeat(images, self.num, axis=0)
 
     def noised(self, x0: np.ndarray, plan: Plan, examples: np.ndarray) -> np.ndarray:
-        """x at the plan's first time."""
+        """x at the plan's first time. The noise is not that of `sample`, from which the image may have come."""
         from ddpm import randomness
         from ddpm.diffusion.process import add_noise
 
-        x, keys = np.empty_like(x0), randomness.key(self.seed, randomness.Purpose.STARTING_NOISE, 0, examples)
+        x, keys = np.empty_like(x0), randomness.key(self.seed, randomness.Purpose.EDITING_NOISE, 0, examples)
         for part in (slice(first, first + NOISED_AT_ONCE) for first in range(0, len(x0), NOISED_AT_ONCE)):
             x[part] = add_noise(self.model.schedule, x0[part], plan.t[:1], randomness.normal(keys[part], x0.shape[1:]))
         return x

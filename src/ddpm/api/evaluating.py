@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from ddpm import files, progress
 from ddpm.api import models
-from ddpm.api.data import image_target
+from ddpm.api.data import Images, image_target, source_name
 from ddpm.config import Config, load_config
+from ddpm.config.schema import SAMPLER_SETTINGS
 from ddpm.errors import NumericalError, UserError
 
 if TYPE_CHECKING:
     from ddpm.distribute import Strategy
     from ddpm.evaluation.evaluator import Evaluator
-    from ddpm.evaluation.report import Report
     from ddpm.model import DiffusionModel
     from ddpm.storage.stored import Weights
 
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 def evaluate(
     model: DiffusionModel | None = None,
     metrics: str | Sequence[str] | None = None,
-    reference: files.PathLike | None = None,
+    reference: Images | None = None,
     *,
-    samples: files.PathLike | None = None,
-    validation: files.PathLike | None = None,
+    samples: Images | None = None,
+    validation: Images | None = None,
     image_size: int | tuple[int, int] | None = None,
     out: files.PathLike | None = None,
     save_stats: files.PathLike | None = None,
@@ -36,19 +36,23 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model, or the images in `samples`. Pictures, JSON and TensorBoard events go to the folder `out`.
 
+    A model's results that are already there are returned, unless `overwrite`.
+
     `settings` are those of the config's `evaluate` section: features, num, sampler, steps, grid, guidance, seed, exact.
     """
     if (model is None) == (samples is None):
         raise UserError("Give either --ckpt or --samples.")
-    if samples is not None and settings.get("guidance") is not None:
-        raise UserError("--guidance is for drawing from a model. Leave it out with --samples.")
+    if model is not None:
+        models.check_model(model)
+    if samples is not None and (idle := [name for name in SAMPLER_SETTINGS if settings.get(name) is not None]):
+        raise UserError(f"--{idle[0]} is for drawing from a model. Leave it out with --samples.")
+    if model is not None and (image_size is not None or strategy not in (None, model.distribute_strategy)):
+        raise UserError("A model keeps the image_size and strategy that it was loaded with. Give them to ddpm.load.")
     config = with_settings(Config() if model is None else model.config, metrics, settings)
     if out is not None:
         if os.fspath(out).lower().endswith(".json"):
             raise UserError("--out names a folder. For the results as one file, redirect the output of --json.")
         files.check_writable(files.normalise(out))
-    elif "nearest" in config.evaluate.metrics:
-        raise UserError("The memorisation check makes a picture. Give it a folder with --out.")
     if save_stats is not None:
         files.check_output(files.normalise(save_stats), overwrite)
 
@@ -56,25 +60,26 @@ def evaluate(
     if samples is not None:
         from ddpm.data.opening import load_images
 
-        images = load_images(os.fspath(samples), image_target(image_size, None))
+        images = load_images(source_name(samples), image_target(image_size, None))
         shape = {"data.image_size": images.shape[:2], "data.channels": images.shape[2]}
         config = load_config(config, shape | {"evaluate.num": settings.get("num") or images.count})
     evaluator = _evaluator(strategy, config, reference, validation)
     if save_stats is not None:
         evaluator.save_statistics(files.normalise(save_stats))
-    report = evaluator.evaluate(model) if model else evaluator.evaluate_images(images, config.evaluate.num)
-    if samples is not None and images.skipped:
-        report.notes.append(f"Not all samples could be read: {images.summary()}")
-    return _deliver(report, out, strategy)
+    folder = None if out is None else files.normalise(out)
+    if model:
+        return evaluator.evaluate(model, folder, again=overwrite).as_dict()
+    return evaluator.evaluate_images(images, config.evaluate.num, folder).as_dict()
 
 
 def watch(
     workdir: files.PathLike,
     metrics: str | Sequence[str] | None = None,
-    reference: files.PathLike | None = None,
+    reference: Images | None = None,
     *,
     weights: Weights = "ema",
-    validation: files.PathLike | None = None,
+    batch_size: int | None = None,
+    validation: Images | None = None,
     out: files.PathLike | None = None,
     strategy: Strategy | None = None,
     **settings: Any,
@@ -89,13 +94,13 @@ def watch(
     files.check_writable(folder)
     evaluator = None
     for model in each_checkpoint(run, weights, strategy):
+        if batch_size is not None:
+            model.config = load_config(model.config, {"sample.batch_size": batch_size})
         evaluator = evaluator or _evaluator(
             strategy, with_settings(model.config, metrics, settings), reference, validation
         )
         try:
-            results = evaluator.blank_report(model).stored(folder) or _deliver(
-                evaluator.evaluate(model), folder, strategy
-            )
+            results = evaluator.evaluate(model, folder).as_dict()
         except NumericalError as error:
             progress.say(f"Step {model.origin.step:,} was not evaluated. {error}")
         else:
@@ -117,18 +122,9 @@ def with_settings(config: Config, metrics: str | Sequence[str] | None, settings:
     return load_config(config, {f"evaluate.{name}": value for name, value in given.items()})
 
 
-def _evaluator(
-    strategy: Strategy, config: Config, reference: files.PathLike | None, validation: files.PathLike | None
-) -> Evaluator:
-    from ddpm.evaluation.evaluator import Evaluator, load_references
+def _evaluator(strategy: Strategy, config: Config, reference: Images | None, validation: Images | None) -> Evaluator:
+    from ddpm.evaluation.evaluator import Evaluator
+    from ddpm.evaluation.references import load_references
 
-    real, held_out = (None if path is None else os.fspath(path) for path in (reference, validation))
-    return Evaluator(strategy, config.evaluate, *load_references(config, real, held_out))
-
-
-def _deliver(report: Report, out: files.PathLike | None, strategy: Strategy) -> dict[str, Any]:
-    from ddpm.distribute import is_chief
-
-    if out is not None and is_chief(strategy):
-        report.save(files.normalise(out))
-    return report.as_dict()
+    real, held_out = (None if path is None else source_name(path) for path in (reference, validation))
+    return Evaluator(strategy, config, *load_references(config, real, held_out))

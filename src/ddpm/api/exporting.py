@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ddpm import files
+from ddpm.api.models import check_model
 from ddpm.errors import UserError, suggestion
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def export(
     overwrite: bool = False,
 ) -> None:
     """Write the model to the folder `out`. The sampler's settings are for a `saved_model`, which has one built in."""
+    check_model(model)
     from ddpm.distribute import is_chief
     from ddpm.sampling import saved_model
     from ddpm.sampling.choosing import make_plan

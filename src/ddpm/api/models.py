@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import reprlib
 from typing import TYPE_CHECKING
 
 from ddpm import files
@@ -48,6 +49,7 @@ def load(
     *,
     image_size: int | tuple[int, int] | None = None,
     precision: str | None = None,
+    batch_size: int | None = None,
     strategy: Strategy | None = None,
 ) -> DiffusionModel:
     """A model from a run folder, one checkpoint, an export, a TF1 checkpoint, a diffusers folder or a Hub id."""
@@ -55,6 +57,11 @@ def load(
     from ddpm.storage import loading
 
     stored = loading.read(source, weights, image_size)
-    if precision:
-        stored.config = load_config(stored.config, {"model.precision": precision})
+    given = {"model.precision": precision, "sample.batch_size": batch_size}
+    stored.config = load_config(stored.config, {key: value for key, value in given.items() if value is not None})
     return loading.build(stored, strategy)
+
+
+def check_model(model: object) -> None:
+    if not hasattr(model, "unet"):
+        raise UserError(f"The first argument is a model, not {reprlib.repr(model)}. Get one from ddpm.load.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ddpm import files
+from ddpm.api.models import check_model
 from ddpm.config.schema import MAX_SAMPLES
 from ddpm.errors import UserError, check_seed, check_whole
 from ddpm.images import writing
@@ -48,6 +49,7 @@ def sample(
     from ddpm.sampling.executor import generate, to_pixels
 
     if noise is not None:
+        check_model(model)
         noise = np.asarray(noise, np.float32)
         expected = (len(noise) if num is None and noise.ndim else num, *model.config.data.shape)
         if noise.shape != expected or not np.isfinite(noise).all():
@@ -74,26 +76,29 @@ def save_samples(
     steps: int | None = None,
     seed: int = 0,
     *,
+    grid: str | None = None,
+    labels: Labels | None = None,
+    guidance: float | None = None,
+    share_until: int | None = None,
     frames: int | None = None,
     overwrite: bool = False,
-    **options: Any,
 ) -> None:
     """Write a `.png` grid, an `.npz` file or a folder. Called again after an interruption, it continues.
 
-    With `frames`, or to a `.gif`, it writes the progression. `options` are grid, labels, guidance and share_until.
+    With `frames`, or to a `.gif`, it writes the progression.
     """
     from ddpm.distribute import is_chief
     from ddpm.resumable import Workspace
     from ddpm.sampling.executor import stored_samples
 
-    path, job = files.normalise(out), _job(model, num, seed, sampler, steps, **options)
+    path, job = files.normalise(out), _job(model, num, seed, sampler, steps, grid, labels, guidance, share_until)
     writing.check_output(path, overwrite)
     if frames is None and writing.output_kind(path) == ".gif":
         frames = min(GIF_FRAMES, len(job.plan))
     writing.check_size(path, num * (frames or 1), model.config.data.shape)
-    labels, chief = job.steering.labels, is_chief(model.distribute_strategy)
-    turn = 0 if labels is None else len(labels)
-    each_label = None if labels is None else np.resize(labels, num)
+    numbers, chief = job.steering.labels, is_chief(model.distribute_strategy)
+    turn = 0 if numbers is None else len(numbers)
+    each_label = None if numbers is None else np.resize(numbers, num)
     if frames is not None:
         pictures = _progression(model, job, num, frames, seed)
         if chief:
@@ -119,6 +124,7 @@ def calibrate(
     from ddpm.sampling import calibration, plan_files
 
     path = files.normalise(out)
+    check_model(model)
     check_calibration(path, steps, overwrite)
     check_seed(seed)
     plan, report = calibration.calibrate(model, steps, seed, guidance)
@@ -148,6 +154,7 @@ def _job(
     from ddpm.sampling.choosing import make_plan
     from ddpm.sampling.steering import Steering, choose_labels
 
+    check_model(model)
     check_whole("num", num, 1, MAX_SAMPLES)
     check_seed(seed)
     plan, numbers = make_plan(model, sampler, steps, grid, guidance), choose_labels(model, labels)

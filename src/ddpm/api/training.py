@@ -10,8 +10,9 @@ import numpy as np
 
 from ddpm import files, progress
 from ddpm.api import models
+from ddpm.api.data import Images, source_name
 from ddpm.config import Config, load_config
-from ddpm.config.reading import Overrides
+from ddpm.config.reading import ConfigSource, Overrides
 from ddpm.errors import UserError
 from ddpm.images.reading import Target
 
@@ -21,10 +22,10 @@ if TYPE_CHECKING:
 
 
 def train(
-    config: files.PathLike | Config,
+    config: ConfigSource,
     workdir: files.PathLike | None = None,
     *,
-    data: files.PathLike | None = None,
+    data: Images | None = None,
     init_from: files.PathLike | None = None,
     overrides: Overrides = (),
     profile: bool = False,
@@ -41,9 +42,10 @@ def train(
     from ddpm.training.trainer import Trainer
     from ddpm.training.warm_start import inherit
 
-    if loading.is_foreign(workdir):
-        raise UserError(f"{workdir} holds another program's model. Give it as --init_from, with another --workdir.")
+    if loading.is_foreign(workdir) or checkpoints.is_checkpoint(workdir):
+        raise UserError(f"{workdir} holds a model, not a run. Give it as --init_from, with another --workdir.")
     initial, origin = None, None if init_from is None else files.normalise(init_from)
+    origin = files.absolute(origin) if origin and files.exists(origin) else origin
     if init_from is not None and (earlier := checkpoints.finished(workdir)):
         settings = inherit(settings, checkpoints.use_newest(earlier, lambda found: found.config))
     elif init_from is not None:
@@ -53,6 +55,8 @@ def train(
 
     paths = {"data.source": settings.data.source, "data.validation": settings.data.validation}
     settings = load_config(settings, {key: located(path) for key, path in paths.items() if path})
+    if settings.data.tfds_dir:
+        settings = load_config(settings, {"data.tfds_dir": files.absolute(files.normalise(settings.data.tfds_dir))})
     target = Target(settings.data.image_size, settings.data.channels)
     images = load_images(str(settings.data.source), target, settings.data.split, settings.data.tfds_dir)
     progress.say(f"Data: {images.summary()}")
@@ -65,17 +69,17 @@ def train(
 
 
 def plan_run(
-    config: files.PathLike | Config, workdir: files.PathLike | None, data: files.PathLike | None, overrides: Overrides
+    config: ConfigSource, workdir: files.PathLike | None, data: Images | None, overrides: Overrides
 ) -> tuple[Config, str]:
     """A training run's checked settings and its folder."""
     settings = load_config(config, overrides)
     if data is not None:
-        settings = load_config(settings, {"data.source": os.fspath(data)})
+        settings = load_config(settings, {"data.source": source_name(data)})
     if not settings.data.source:
         raise UserError("There are no images to train on. Give --data, or set data.source.")
     if workdir is None:
-        if isinstance(config, Config):
-            raise UserError("Give a workdir: a Config object has no name to call the run by.")
+        if isinstance(config, Config | dict):
+            raise UserError("Give a workdir: only a config file or preset has a name to call the run by.")
         workdir = os.path.join("runs", os.path.splitext(os.path.basename(config))[0])
     if not (folder := files.normalise(workdir)):
         raise UserError("--workdir is empty. Name a folder, or leave the flag out.")

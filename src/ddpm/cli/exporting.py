@@ -5,6 +5,7 @@ from ddpm import files
 from ddpm.api.exporting import check_export
 from ddpm.cli import options as shared
 from ddpm.cli.options import Command, Options
+from ddpm.config.schema import SAMPLER_SETTINGS
 
 
 class Export(Command):
@@ -21,7 +22,7 @@ class Export(Command):
         shared.define_devices(options)
 
     def run(self, options: Options, inputs: list[str]) -> None:
-        sampler = options.pick(*shared.SAMPLER_FLAGS)
+        sampler = options.pick(*SAMPLER_SETTINGS)
         check_export(files.normalise(options.out), options.format, options.overwrite, *sampler.values())
         ddpm.export(shared.model(options), options.out, options.format, overwrite=options.overwrite, **sampler)
         print(options.out)

@@ -13,7 +13,7 @@ from ddpm.cli.options import Command, Options
 from ddpm.config import Config
 from ddpm.config.reading import flatten
 from ddpm.errors import NumericalError, UserError, first_line, suggestion
-from ddpm.runtime import silence_libraries
+from ddpm.runtime import own_the_process
 
 COMMANDS: dict[str, Command] = {
     "train": training.Train(),
@@ -31,7 +31,7 @@ HELP_FLAGS = {"-h", "--help", "-help"}
 
 
 def main() -> None:
-    silence_libraries()
+    own_the_process()
     sys.exit(run(sys.argv[1:]))
 
 
@@ -51,8 +51,8 @@ def run(arguments: Sequence[str]) -> int:
     except Exception as error:
         if not isinstance(error, MemoryError) and type(error).__name__ != "ResourceExhaustedError":
             raise
-        remedy = "If the disk is full, free some. If memory is, lower train.microbatch_size or the image size."
-        return _fail(f"{first_line(error)}. {remedy}", 1)
+        size = "train.microbatch_size" if arguments[0] == "train" else "--batch_size"
+        return _fail(f"{first_line(error)}. If the disk is full, free some. If memory is, lower {size}.", 1)
     return 0
 
 

@@ -9,8 +9,6 @@ import ddpm
 from ddpm.config.schema import SAMPLER_NAMES, GridName
 from ddpm.errors import UserError
 
-SAMPLER_FLAGS = ("sampler", "steps", "grid", "guidance")
-
 
 class Options(flags.FlagValues):
     """One command's flags. They are its own, so that nothing is added to absl's global ones."""
@@ -57,6 +55,7 @@ def define_model(options: Options) -> None:
     options.text("weights", "ema or raw. A diffusers model has only one set.", "ema")
     options.text("image_size", "One side, or HEIGHTxWIDTH, in place of the size that the model records, if any.")
     options.text("precision", "float32 or bfloat16. Default: the model's own.")
+    options.whole("batch_size", "The most images a replica takes at once. Lower it if memory runs out.")
 
 
 def define_sampler(options: Options) -> None:
@@ -90,10 +89,8 @@ def strategy(options: Options) -> Any:
 
 
 def model(options: Options) -> Any:
-    size = image_size(options)
-    return ddpm.load(
-        options.ckpt, options.weights, image_size=size, precision=options.precision, strategy=strategy(options)
-    )
+    settings = options.pick("weights", "precision", "batch_size")
+    return ddpm.load(options.ckpt, image_size=image_size(options), **settings, strategy=strategy(options))
 
 
 def image_size(options: Options) -> tuple[int, int] | None:

@@ -5,7 +5,7 @@ from ddpm import files
 from ddpm.api.sampling import check_calibration
 from ddpm.cli import options as shared
 from ddpm.cli.options import Command, Options
-from ddpm.config.schema import MAX_SAMPLES
+from ddpm.config.schema import MAX_SAMPLES, SAMPLER_SETTINGS
 from ddpm.errors import check_whole
 from ddpm.images import writing
 
@@ -31,7 +31,7 @@ class Sample(Command):
     def run(self, options: Options, inputs: list[str]) -> None:
         check_whole("--num", options.num, 1, MAX_SAMPLES)
         writing.check_output(files.normalise(options.out), options.overwrite)
-        settings = options.pick("num", *shared.SAMPLER_FLAGS, "seed", "frames", "share_until", "overwrite")
+        settings = options.pick("num", *SAMPLER_SETTINGS, "seed", "frames", "share_until", "overwrite")
         ddpm.save_samples(shared.model(options), options.out, labels=options.label, **settings)
         print(options.out)
 

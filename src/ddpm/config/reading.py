@@ -1,6 +1,6 @@
 """From a YAML file and `key=value` overrides to a checked `Config`."""
 
-import os
+import copy
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ PRESETS = Path(__file__).parents[1] / "presets"
 MAX_BYTES = 2**20
 
 SectionT = TypeVar("SectionT", bound=Section)
+ConfigSource = files.PathLike | Config | dict[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 
 
@@ -42,9 +43,13 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _decimal)
 
 
-def load_config(source: str | os.PathLike[str] | Config, overrides: Overrides = ()) -> Config:
-    """Read a YAML file or a preset by name, then apply `["train.steps=5"]` or `{"train.steps": 5}`."""
-    settings = source.model_dump(exclude_unset=True) if isinstance(source, Config) else _read(_find(os.fspath(source)))
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    """Read a YAML file, a preset by name or a nested dict, then apply `["train.steps=5"]` or `{"train.steps": 5}`."""
+    if isinstance(source, Config):
+        settings = source.model_dump(exclude_unset=True)
+    else:
+        settings = copy.deepcopy(source) if isinstance(source, dict) else _read(_find(files.normalise(source)))
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:
         *sections, name = key.split(".")
@@ -75,9 +80,8 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _find(source: str) -> str:
     presets = {path.stem: str(path) for path in sorted(PRESETS.glob("*.yaml"))}
-    path = files.normalise(source)
-    if files.status(path).kind in ("file", "special"):
-        return path
+    if files.status(source).kind in ("file", "special"):
+        return source
     if source in presets:
         return presets[source]
     raise UserError(f"No config file '{source}'. Give a YAML file or a preset's name: {', '.join(presets)}.")

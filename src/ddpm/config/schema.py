@@ -51,6 +51,7 @@ ScheduleName = Literal["linear", "quad", "warmup10", "warmup50", "const", "jsd",
 Prediction = Literal["eps", "xstart", "xprev", "v"]
 Variance = Literal["fixedlarge", "fixedsmall", "learned", "learned_range"]
 SAMPLER_NAMES = ("adams", "ancestral", "ddim", "dpm2", "dpm3", "dpm_sde", "unipc", "unipc3", "heun")
+SAMPLER_SETTINGS = ("sampler", "steps", "grid", "guidance")
 SamplerName = Annotated[str, AfterValidator(_sampler)]
 GridName = Literal["uniform", "logsnr", "karras", "logistic"]
 Metric = Literal["fid", "is", "kid", "precision", "recall", "bpd", "loss", "nearest"]
@@ -238,6 +239,8 @@ class SampleConfig(Section):
     """Classifier-free guidance: 0 ignores the label, 1 is the model as trained, and more follows the label harder."""
     clip: bool = True
     """Whether `ancestral` and `ddim` clip each predicted image to [-1, 1] along the way."""
+    batch_size: Annotated[Count, Field(le=4096)] | None = None
+    """The most images a replica takes at once in sampling and evaluation. Unset: what suits the device."""
 
 
 class EvaluateConfig(Section):

@@ -26,8 +26,8 @@ LITTER = {
 SPLIT_FOLDERS = {"train", "test", "val", "valid", "validation"}
 # Pillow would open only the thumbnail inside some camera raw files.
 RAW_PHOTOS = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
-# Pictures that need a Pillow plugin: worth a line when skipped.
-OTHER_PICTURES = {".avif", ".heic", ".heif", ".jxl", ".svg", ".exr", ".mpo"}
+# Pictures that Pillow doesn't read: worth a line when skipped.
+OTHER_PICTURES = {".heic", ".heif", ".jxl", ".svg", ".exr", ".mpo"}
 MAX_ZIP_MEMBER_BYTES = 2**31
 
 
@@ -43,11 +43,12 @@ def looks_like_image(name: str) -> bool:
 class FileSource(Source):
     def decode(self, paths: Sequence[str], opener: Callable[[str], Any], target: Target) -> Iterator[Chunk]:
         """`paths` are sorted, relative and free of litter."""
+        if splits := _split_folders(paths):
+            check_split(self.name, self.split, sorted({*splits.values()}))
+            strays = [path for path in paths if path not in splits and looks_like_image(path)]
+            yield Chunk([], None, [(path, "outside the folders of the splits") for path in strays])
+            self.has_splits, paths = True, [path for path in paths if splits.get(path) == self.split]
         tops = _top_folders(paths)
-        if tops and {*tops.values()} <= SPLIT_FOLDERS:
-            check_split(self.name, self.split, sorted({*tops.values()}))
-            self.has_splits, paths = True, [path for path in paths if tops.get(path) == self.split]
-            tops = _top_folders(paths)
         self.count, self.classes = sum(map(looks_like_image, paths)), sorted({*tops.values()})
         numbers = {name: number for number, name in enumerate(self.classes)}
 
@@ -129,6 +130,16 @@ def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         return io.BytesIO(archive.read(member))
     except (zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
         raise Unreadable(str(error)) from None
+
+
+def _split_folders(paths: Sequence[str]) -> dict[str, str]:
+    """Each file's split, if the set has any. A stray picture beside `train` and `test` must not join the two."""
+    inner = paths
+    while not (tops := _top_folders(inner)) and (depths := [p.count("/") for p in inner if looks_like_image(p)]):
+        shallowest = min(depths)
+        inner = [path for path in inner if path.count("/") > shallowest]
+    names = {*tops.values()}
+    return tops if names <= SPLIT_FOLDERS and (inner is paths or "train" in names) else {}
 
 
 def _top_folders(paths: Sequence[str]) -> dict[str, str]:

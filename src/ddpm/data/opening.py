@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ddpm import files
-from ddpm.data import cache
+from ddpm.data import decoded
 from ddpm.data.arrays import IDX_IMAGES, IdxSource, NpySource, NpzSource
 from ddpm.data.folders import FolderSource, ZipSource, is_litter, looks_like_image
 from ddpm.data.records import RECORD_FILE, RecordSource
 from ddpm.data.source import Source
 from ddpm.errors import UserError, suggestion
 from ddpm.images.reading import Target
-from ddpm.runtime import on_this_machine
+from ddpm.runtime import on_this_machine, quiet_logging
 
 PACKAGED = Path(__file__).with_name("packaged")
 BY_EXTENSION: dict[str, Callable[[str, str], Source]] = {".npz": NpzSource, ".npy": NpySource, ".zip": ZipSource}
@@ -22,10 +22,10 @@ TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.-]+)?(:[\d.*]+)?")
 
 def load_images(
     name: str, target: Target, split: str = "train", tfds_dir: str | None = None, or_whole: bool = False
-) -> cache.ImageSet:
+) -> decoded.ImageSet:
     """A source with no splits counts as its own "train", or with `or_whole` as any split."""
-    with on_this_machine():
-        images = cache.load(open_source(name, split, tfds_dir), target)
+    with on_this_machine(), quiet_logging():
+        images = decoded.load(open_source(name, split, tfds_dir), target)
     if images.split is None and split != "train" and not or_whole:
         raise UserError(f"'{name}' is not divided into splits, so it has no '{split}'. Leave the split out.")
     return images

@@ -1,23 +1,22 @@
 """The `Evaluator`: scores a model, or a set of images, on the strategy that it is given."""
 
+import hashlib
 from typing import Any
 
 import numpy as np
 
 from ddpm import distribute, files, progress
-from ddpm.config import Config, EvaluateConfig
+from ddpm.config import Config
 from ddpm.config.schema import FEATURE_METRICS
-from ddpm.data.cache import ImageSet
-from ddpm.data.opening import load_images
+from ddpm.data.decoded import ImageSet
 from ddpm.data.rows import Rows
 from ddpm.errors import UserError
 from ddpm.evaluation import memorisation, statistics, tfgan
 from ddpm.evaluation.likelihood import Likelihood
 from ddpm.evaluation.quality import Quality, load_network
+from ddpm.evaluation.references import labels_of
 from ddpm.evaluation.report import Report, rate_distortion_plot
-from ddpm.images.reading import Target
 from ddpm.images.writing import grid
-from ddpm.labels import renumbered
 from ddpm.model import DiffusionModel
 from ddpm.resumable import Workspace
 from ddpm.sampling.choosing import make_plan
@@ -27,40 +26,11 @@ from ddpm.sampling.steering import Steering, choose_labels
 
 SAMPLES_SHOWN = 64
 FEWEST_IMAGES = 4
+FEWEST_FOR_FID = 10_000  # as Heusel et al. 2017 advise
 
 
 class NoFeatureNetwork(UserError):
     pass
-
-
-def load_references(
-    config: Config, reference: str | None = None, validation: str | None = None, loaded: ImageSet | None = None
-) -> tuple[ImageSet | str | None, ImageSet | None]:
-    """The given sets in the model's shape; with no `reference`, those of its config. A `str` is a statistics file."""
-    data, target = config.data, Target(config.data.image_size, config.data.channels)
-
-    def load(name: str, split: str, or_whole: bool = False) -> ImageSet:
-        images = load_images(name, target, split, data.tfds_dir, or_whole)
-        if images.skipped:
-            progress.say(f"{images.name}: {images.summary()}")
-        return images
-
-    own, given = reference is None, validation or (data.validation if reference is None else None)
-    reference = reference or data.source
-    real: ImageSet | str | None = reference and files.normalise(reference)
-    if reference and not statistics.is_statistics_file(files.normalise(reference)):
-        real = loaded or load(reference, data.split if own else "train")
-    held_out = None
-    if given:
-        held_out = load(given, (own and data.validation_split) or "test", or_whole=True)
-    elif own and data.validation_split and isinstance(real, ImageSet):
-        if real.split:
-            held_out = load(str(reference), data.validation_split)
-        else:
-            progress.say(f"There is no validation set, as {real.name} has no split '{data.validation_split}'")
-    if held_out and isinstance(real, ImageSet) and held_out.digest == real.digest:
-        raise UserError("The validation images are the reference images. Give other ones as the validation set.")
-    return real, held_out
 
 
 class Evaluator:
@@ -69,26 +39,33 @@ class Evaluator:
     def __init__(
         self,
         strategy: distribute.Strategy,
-        settings: EvaluateConfig,
+        config: Config,
         reference: ImageSet | str | None,
         validation: ImageSet | None = None,
     ) -> None:
-        self.strategy, self.settings, self.reference, self.validation = strategy, settings, reference, validation
+        self.strategy, self.reference, self.validation = strategy, reference, validation
+        self.settings = settings = config.evaluate
         self._references = {name: data for name, data in {"": reference, "_validation": validation}.items() if data}
         self._likelihood: Likelihood | None = None
-        self._check_request()
+        self._check_request(config.data.channels)
         self.quality = None
         if set(settings.metrics) & set(FEATURE_METRICS):
             try:
-                self.quality = Quality(load_network(settings.features, strategy), strategy)
+                self.quality = Quality(load_network(settings.features, strategy), strategy, config.sample.batch_size)
             except UserError as error:
                 raise NoFeatureNetwork(str(error)) from None
             tfgan.metrics()
             if isinstance(reference, str):
                 statistics.read(reference, self.quality.network.name, self.quality.network.width)
 
-    def evaluate(self, model: DiffusionModel) -> Report:
-        settings, report = self.settings, self.blank_report(model)
+    def evaluate(self, model: DiffusionModel, folder: str | None = None, again: bool = False) -> Report:
+        """Results that `folder` holds for the same weights and settings stand, unless `again`. New ones go there."""
+        settings, report = self.settings, self._blank_report(model)
+        restored = folder is not None and not again and report.restore(folder)
+        if distribute.from_all_hosts(self.strategy, restored).all():
+            progress.say(f"Already measured: {report.path(str(folder))}")
+            return report
+        report.scores, report.notes = {}, []  # another worker may not see what this one restored
         with Workspace(self.strategy) as space:
             if report.settings["sampler"]:
                 count = report.settings["num"]
@@ -96,9 +73,10 @@ class Evaluator:
                 samples = stored_samples(space, model, self._plan(model), count, settings.seed, steering)
                 self._score_images(space, report, samples, samples.path.name)
             self._score_likelihood(space, report, model)
+            self._save(report, folder)
         return report
 
-    def evaluate_images(self, images: ImageSet, count: int) -> Report:
+    def evaluate_images(self, images: ImageSet, count: int, folder: str | None = None) -> Report:
         if needs_model := {"bpd", "loss"} & set(self.settings.metrics):
             raise UserError(f"{min(needs_model)} is a property of a model. Give --ckpt instead of --samples.")
         if count > images.count:
@@ -107,6 +85,9 @@ class Evaluator:
         with Workspace(self.strategy) as space:
             chosen = images.subset(count)
             self._score_images(space, report, chosen, chosen.digest)
+            if images.skipped:
+                report.notes.append(f"Not all samples could be read: {images.summary()}")
+            self._save(report, folder)
         return report
 
     def save_statistics(self, path: str) -> None:
@@ -117,7 +98,11 @@ class Evaluator:
         if distribute.is_chief(self.strategy):
             statistics.write(path, found, self.quality.network.name)
 
-    def blank_report(self, model: DiffusionModel) -> Report:
+    def _save(self, report: Report, folder: str | None) -> None:
+        if folder is not None and distribute.is_chief(self.strategy):
+            report.save(folder)
+
+    def _blank_report(self, model: DiffusionModel) -> Report:
         """With all but the results."""
         if self.quality is None and "nearest" not in self.settings.metrics:
             described = self._describe(self._likelihood_images().count)
@@ -131,6 +116,10 @@ class Evaluator:
             }
             if model.config.model.conditional:
                 described["guidance"] = plan.guidance
+        if model.config.model.conditional:
+            sets = [data for data in self._references.values() if isinstance(data, ImageSet)]
+            labels = [(data.classes, None if data.labels is None else data.labels.tolist()) for data in sets]
+            described["labels_digest"] = hashlib.sha256(repr(labels).encode()).hexdigest()[:16]
         if "loss" in self.settings.metrics or self.validation:  # these put the loss on another scale
             described |= model.config.train.model_dump(mode="json", include={"log_sigma", "min_snr"}, exclude_none=True)
         return Report(
@@ -146,7 +135,7 @@ class Evaluator:
 
     def _labels_to_draw(self, model: DiffusionModel, count: int) -> np.ndarray | None:
         """In the reference's proportions, or else every metric would count the difference against the model."""
-        labels = _labels_of(self.reference, model)
+        labels = labels_of(self.reference, model)
         if labels is None:
             return choose_labels(model)
         evenly_spaced = np.sort(labels)[((np.arange(count) + 0.5) * len(labels) / count).astype(int)]
@@ -168,9 +157,11 @@ class Evaluator:
                 described |= {name: data.name, f"{name}_count": data.count, f"{name}_digest": data.digest[:16]}
             else:
                 described[name] = data
+                if data:
+                    described[f"{name}_digest"] = hashlib.sha256(files.read(data)).hexdigest()[:16]
         return described
 
-    def _check_request(self) -> None:
+    def _check_request(self, channels: int) -> None:
         metrics = set(self.settings.metrics)
         if "is" in metrics and self.settings.features == "dinov2":
             raise UserError(
@@ -181,6 +172,8 @@ class Evaluator:
             raise UserError(f"{min(needy)} needs real images to compare with. Give --reference.")
         if needy - {"fid"} and isinstance(self.reference, str):
             raise UserError(f"{min(needy - {'fid'})} needs real images, and '{self.reference}' holds only statistics.")
+        if metrics & set(FEATURE_METRICS) and channels not in (1, 3):
+            raise UserError(f"Feature networks take grey or colour images, not {channels} channels. Use bpd or loss.")
         if metrics & set(FEATURE_METRICS) and self._smallest_set(self.settings.num) < FEWEST_IMAGES:
             raise UserError(f"Comparing features takes at least {FEWEST_IMAGES} generated and real images.")
 
@@ -193,13 +186,12 @@ class Evaluator:
         first = shown.read(range(min(images.count, SAMPLES_SHOWN)))
         report.pictures["samples"] = grid(first)
         if self.quality:
-            generated = self.quality.embed(space, images, identity)
+            generated = self.quality.embed(space, "samples", images, identity)
             report.scores |= self.quality.score(space, self.settings.metrics, generated, self._references)
             fewest = self._smallest_set(images.count)
-            if "fid" in self.settings.metrics and fewest <= (width := self.quality.network.width):
+            if "fid" in self.settings.metrics and fewest < FEWEST_FOR_FID:
                 report.notes.append(
-                    f"FID from {fewest:,} images and {width:,} features is biased far upward. Compare it only with "
-                    "FID from as many images."
+                    f"FID from {fewest:,} images is biased upward. Compare it only with FID from as many, or use KID."
                 )
         if "nearest" in self.settings.metrics and isinstance(self.reference, ImageSet):
             report.pictures["memorisation"], distances = memorisation.nearest(first, self.reference)
@@ -217,7 +209,7 @@ class Evaluator:
         if self._likelihood is None or self._likelihood.model is not model:
             self._likelihood = Likelihood(model)
         images = self._likelihood_images()
-        labels = _labels_of(images, model)
+        labels = labels_of(images, model)
         report.scores["likelihood_images"] = (
             f"{images.count} of the {'validation' if self.validation else 'reference'} set"
         )
@@ -230,16 +222,3 @@ class Evaluator:
         if "bpd" in metrics:
             report.scores |= self._likelihood.bits_per_dim(space, images, seed, self.settings.exact, labels)
             report.pictures["rate_distortion"] = rate_distortion_plot(report.scores["bpd_by_timestep"])
-
-
-def _labels_of(images: ImageSet | str | None, model: DiffusionModel) -> np.ndarray | None:
-    """As the model numbers them, if both have classes."""
-    if not (model.config.model.conditional and isinstance(images, ImageSet) and images.labels is not None):
-        return None
-    classes, data = model.config.model.classes, model.config.data
-    # Another set may number the same classes otherwise, so only the run's own can be matched without names.
-    own = f"{images.name}/".startswith(tuple(f"{name}/" for name in (data.source, data.validation) if name))
-    if own or {images.classes[number] for number in np.unique(images.labels)} <= set(classes):
-        return renumbered(images.labels, images.classes, classes)
-    progress.say(f"The classes of {images.name} are not named as this model's are, so its labels are left aside")
-    return None

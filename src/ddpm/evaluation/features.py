@@ -6,8 +6,6 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from ddpm.errors import UserError
-
 
 class FeatureNetwork(abc.ABC):
     name: str
@@ -24,8 +22,6 @@ class FeatureNetwork(abc.ABC):
 def resized_rgb(images: tf.Tensor, resampling: Callable[[int], np.ndarray]) -> tf.Tensor:
     """Resize by two matrix products, which every device compiles. `resampling(n)` is [new side, n]."""
     _, height, width, channels = images.shape
-    if channels not in (1, 3):
-        raise UserError(f"Feature networks take grey or colour images, not {channels} channels. Use bpd or loss.")
     pixels = tf.einsum("yh,bhwc->bywc", resampling(height), tf.cast(images, tf.float32))
     pixels = tf.einsum("xw,bywc->byxc", resampling(width), pixels)
     return tf.tile(pixels, [1, 1, 1, 3 // channels])

@@ -10,8 +10,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from ddpm import files, progress
-from ddpm.data.rows import cache_path
+from ddpm import cache, files, progress
 from ddpm.errors import UserError, first_line
 from ddpm.evaluation.features import FeatureNetwork, resized_rgb
 
@@ -54,7 +53,7 @@ def _bilinear(side: int) -> np.ndarray:
 
 
 def _download() -> str:
-    path = str(cache_path("networks", URL).with_suffix(".pb"))
+    path = str(cache.path_for("networks", URL).with_suffix(".pb"))
     if not files.exists(path):
         progress.say(f"Downloading {URL}")
         try:

@@ -9,7 +9,7 @@ import scipy.special
 import tensorflow as tf
 
 from ddpm import distribute, randomness
-from ddpm.data.cache import ImageSet
+from ddpm.data.decoded import ImageSet
 from ddpm.diffusion.bound import prior_term
 from ddpm.diffusion.process import from_pixels
 from ddpm.diffusion.schedule import Schedule
@@ -137,12 +137,12 @@ class Likelihood:
                 raise NumericalError(f"The model's {name} is not finite. Try an earlier checkpoint.")
             return np.stack(results, axis=1)
 
-        most = distribute.inference_batch(distribute.device_kind(self.strategy), images.shape)
+        most = distribute.inference_batch(distribute.device_kind(self.strategy), self.model.config)
         compute = functools.partial(map_images, self.strategy, name.title(), measure_batch, images, count, most)
         key = [
             name,
             self.model.digest(),
-            self.model.config.model_dump(mode="json"),
+            self.model.config.model_dump(mode="json", exclude={"sample"}),
             images.digest,
             labels.tolist(),
             seed,

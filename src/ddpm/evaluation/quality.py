@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ddpm import distribute, files
-from ddpm.data.cache import ImageSet
+from ddpm.data.decoded import ImageSet
 from ddpm.data.rows import Rows
 from ddpm.errors import UserError
 from ddpm.evaluation import scores, statistics
@@ -38,19 +38,21 @@ class Embedded(NamedTuple):
 
 
 class Quality:
-    def __init__(self, network: FeatureNetwork, strategy: distribute.Strategy) -> None:
+    def __init__(self, network: FeatureNetwork, strategy: distribute.Strategy, batch_size: int | None = None) -> None:
         self.network, self.strategy = network, strategy
+        usual = FEATURE_BATCH[distribute.device_kind(strategy)]
+        self.batch_size = min(batch_size or usual, usual)
         self.step = distribute.on_replicas(strategy, network.__call__)
 
-    def embed(self, space: Workspace, images: Rows, identity: Any, keep: bool = False) -> Embedded:
+    def embed(self, space: Workspace, name: str, images: Rows, identity: Any, keep: bool = False) -> Embedded:
         """`identity` stands for the images' pixels."""
         count = images.count
 
         def embed_batch(batch: Any, _: Any) -> np.ndarray:
             return distribute.gather(self.strategy, self.step(batch))
 
-        most, width = FEATURE_BATCH[distribute.device_kind(self.strategy)], self.network.width
-        compute = functools.partial(map_images, self.strategy, "Features", embed_batch, images, count, most)
+        most, width = self.batch_size, self.network.width
+        compute = functools.partial(map_images, self.strategy, f"Features of {name}", embed_batch, images, count, most)
         key, shape = [self.network.digest, identity], (count, width + self.network.classes)
         rows = space.rows("features", key, shape, np.float32, compute, keep)
         features = scores.Vectors(lambda indices: rows.read(indices)[:, :width], np.arange(count))
@@ -97,4 +99,4 @@ class Quality:
         return results
 
     def _embed_reference(self, space: Workspace, images: ImageSet) -> Embedded:
-        return self.embed(space, images, images.digest, keep=True)
+        return self.embed(space, "real images, cached for next time", images, images.digest, keep=True)

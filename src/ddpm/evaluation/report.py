@@ -43,10 +43,14 @@ class Report:
         label = "-".join(str(self.settings[key]) for key in ("weights", "features", "num") if self.settings[key])
         return os.path.join(folder, f"{label}-{self.method()}", f"step-{self.step or 0:08d}.json")
 
-    def stored(self, folder: str) -> dict[str, Any] | None:
-        """The results of an earlier evaluation of the same weights in the same way."""
-        results = json.loads(files.read(self.path(folder))) if files.exists(self.path(folder)) else None
-        return results if results and results["weights_digest"] == self.weights_digest else None
+    def restore(self, folder: str) -> bool:
+        """Take over the results of an earlier evaluation of the same weights in the same way, if there is one."""
+        results = json.loads(files.read(self.path(folder))) if files.exists(self.path(folder)) else {}
+        if results.get("weights_digest") != self.weights_digest:
+            return False
+        self.scores = {name: value for name, value in results.items() if name not in self.as_dict()}
+        self.notes = results["notes"]
+        return True
 
     def save(self, folder: str) -> None:
         path = self.path(folder)

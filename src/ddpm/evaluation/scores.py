@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from ddpm.evaluation import tfgan
 from ddpm.evaluation.statistics import Statistics
+from ddpm.runtime import quiet_logging
 
 BLOCK = 1024
 IS_SPLITS = 10
@@ -57,7 +58,7 @@ def kernel_distance(real: Vectors, generated: Vectors) -> tuple[float, float | N
     sizes = len(real.indices), len(generated.indices)
     count = min(math.ceil(max(sizes) / BLOCK), min(sizes) // 2)
     estimate = tfgan.metrics().kernel_classifier_distance_and_std_from_activations
-    with tf.device("/CPU:0"):
+    with tf.device("/CPU:0"), quiet_logging():
         blocks = zip(real.shuffled().blocks(count), generated.shuffled().blocks(count), strict=True)
         values = [float(estimate(tf.constant(a), tf.constant(b), max(len(a), len(b)))[0]) for a, b in blocks]
     return mean_with_error(np.array(values))

@@ -28,15 +28,18 @@ def each_checkpoint(workdir: str, weights: Weights, strategy: Strategy) -> Itera
             continue
         waiting = False
         seen.add(new[0])
+        last = False
         try:
-            stored = loading.from_checkpoint(checkpoints.open_checkpoint(new[0]), weights)
+            checkpoint = checkpoints.open_checkpoint(new[0])
+            last = checkpoint.step == checkpoint.config.train.steps
+            stored = loading.from_checkpoint(checkpoint, weights)
         except checkpoints.Damaged as error:
             progress.say(f"{error if checkpoints.is_checkpoint(new[0]) else f'{new[0]} was pruned.'} Skipping it.")
-            continue
-        model = model or loading.build(stored, strategy)
-        model.assign_weights(stored.weights)
-        model.origin = stored.origin
-        yield model
+        else:
+            model = model or loading.build(stored, strategy)
+            model.assign_weights(stored.weights)
+            model.origin = stored.origin
+            yield model
         # The limit is each checkpoint's own, and a later one may have raised it.
-        if stored.origin.step == stored.config.train.steps and checkpoints.finished(workdir)[-1] in seen:
+        if last and seen.issuperset(checkpoints.finished(workdir)):
             return

@@ -48,7 +48,7 @@ def decode(file: IO[bytes], target: Target) -> np.ndarray:
                 image.draft(None, (side, side))
             return _fit(_to_8_bits(ImageOps.exif_transpose(image)), target.size, target.channels or 3)
     except UnidentifiedImageError:
-        raise NotAnImage("empty, or not in a format that Pillow reads") from None
+        raise NotAnImage("empty, or in a format that Pillow doesn't read; convert it to JPEG or PNG") from None
     except Image.DecompressionBombError:
         raise Unreadable(f"over the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels; shrink it first") from None
     except (Unreadable, MemoryError):

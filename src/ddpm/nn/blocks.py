@@ -11,6 +11,7 @@ from ddpm.config import ModelConfig
 from ddpm.nn import derived
 from ddpm.nn.linear import NEAR_ZERO, Conv, Dense, Layer
 from ddpm.nn.normalization import GroupNorm
+from ddpm.nn.taping import silu
 
 CLASS_VECTORS = "labels.embedding"
 
@@ -32,11 +33,11 @@ class TimeEmbedding(Layer):
     def call(self, t: tf.Tensor, labels: tf.Tensor | None = None) -> tf.Tensor:
         angles = tf.cast(t, tf.float32)[:, None] * self.frequencies
         waves = tf.pad(tf.concat([tf.sin(angles), tf.cos(angles)], axis=1), [[0, 0], [0, self.odd_width]])
-        embedding = self.dense2(tf.nn.silu(self.dense1(waves)))
+        embedding = self.dense2(silu(self.dense1(waves)))
         if self.labels is not None:
             rows = tf.zeros_like(t, tf.int32) if labels is None else tf.cast(labels, tf.int32) + 1
             embedding += tf.one_hot(rows, self.labels.shape[0]) @ self.labels  # a gather's gradient would be sparse
-        return tf.nn.silu(embedding)
+        return silu(embedding)
 
 
 class Attention(Layer):

@@ -15,6 +15,7 @@ class DerivedWeights:
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[tf.Variable, Callable[[], tf.Tensor]]] = {}
+        self._held = False
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -32,8 +33,18 @@ class DerivedWeights:
         return tf.convert_to_tensor(self._entries[name][0])
 
     def refresh(self) -> None:
-        for variable, compute in self._entries.values():
+        for variable, compute in () if self._held else self._entries.values():
             variable.assign(compute())
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """A promise that the weights stay as they are, so that only one refresh is needed."""
+        self.refresh()
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
 
 
 def active() -> DerivedWeights | None:

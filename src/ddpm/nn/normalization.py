@@ -9,6 +9,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from ddpm.nn.linear import Layer
+from ddpm.nn.taping import with_own_gradient
 
 
 class GroupNorm(Layer):
@@ -21,14 +22,14 @@ class GroupNorm(Layer):
     def call(self, x: tf.Tensor, shift: tf.Tensor | None = None) -> tf.Tensor:
         """Normalise `x + shift`, where `shift` is [batch, channels]."""
 
-        @tf.custom_gradient
+        @with_own_gradient
         def normalise(x: tf.Tensor, shift: tf.Tensor, scale: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Callable]:
             y, statistics = _forward(x, shift, scale, bias, self.groups, self.epsilon, self.silu)
             return y, lambda dy: _backward(dy, x, scale, bias, statistics, self.groups, self.silu)
 
         exact = tf.cast(x, tf.float32)
         shift = tf.zeros([tf.shape(x)[0], x.shape[-1]]) if shift is None else shift
-        y = normalise(exact, shift, tf.convert_to_tensor(self.scale), tf.convert_to_tensor(self.bias))
+        y = normalise(exact, shift, self.scale, self.bias)
         return tf.cast(y, x.dtype)
 
 

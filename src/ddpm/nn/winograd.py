@@ -10,6 +10,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from ddpm.nn.taping import with_own_gradient
+
 TILE = 4
 SPAN = TILE + 2
 
@@ -40,7 +42,7 @@ def pays_off(x: tf.Tensor, kernel: tf.Tensor, kernel_is_transformed: bool = Fals
     return height % TILE == width % TILE == 0 and tiles >= enough and min(kernel.shape[2:]) >= 96
 
 
-@tf.custom_gradient
+@with_own_gradient
 def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
     """`tf.nn.conv2d(x, kernel, 1, "SAME")` for sides that are multiples of four."""
     inputs = _transform_input(x)

@@ -12,7 +12,7 @@ from ddpm import progress, randomness
 from ddpm.model import DiffusionModel
 from ddpm.sampling.adams import adams
 from ddpm.sampling.choosing import make_plan
-from ddpm.sampling.executor import run_from
+from ddpm.sampling.executor import executor_for, run_from
 from ddpm.sampling.grids import make_grid
 from ddpm.sampling.plan import Plan
 from ddpm.sampling.steering import Steering, choose_labels
@@ -56,7 +56,8 @@ def calibrate(
         bar.update()
         return run(Plan("x0", np.array([t]), np.zeros(1), np.ones((1, 1)), np.zeros(1)), x)
 
-    with progress.bar("Calibrating", len(teacher) + SEARCH_CALLS, "call", leave=False) as bar:
+    bar = progress.bar("Calibrating", len(teacher) + SEARCH_CALLS, "call", leave=False)
+    with bar, executor_for(model).derived.held():
         paths = _record(model, teacher, denoise, fitting)
         rough = _search_times(Fitter(paths, paths.stand_in), [default.t], (0.4, 0.4, 0.2, 0.2, 0.1))
         fitter = Fitter(paths, lambda x, t: paths.to_spectra(denoise(paths.to_pixels(x), t)), SEARCH_CALLS)
@@ -65,7 +66,7 @@ def calibrate(
     errors = {
         name: sampling_error(run(p, held_out), converged) for name, p in (("error", plan), ("default_error", default))
     }
-    return guided(plan), {"steps": steps, **errors, "held_out_noises": len(held_out), "t": plan.t.tolist()}
+    return guided(plan), {"steps": len(plan), **errors, "held_out_noises": len(held_out), "t": plan.t.tolist()}
 
 
 def _record(model: DiffusionModel, plan: Plan, denoise: Denoise, noise: np.ndarray) -> Trajectories:

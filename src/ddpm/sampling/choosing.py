@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ddpm import files, progress
+from ddpm import files
 from ddpm.config import SampleConfig, load_config
 from ddpm.config.schema import GridName
 from ddpm.diffusion.schedule import Schedule
@@ -22,18 +22,21 @@ class Sampler(NamedTuple):
     steps: int | None
     """By default; None is all T."""
     options: tuple[Any, ...] = ()
+    as_in_paper: bool = False
+    """Start at T and clip. The others solve the plain ODE, from as high as is sound."""
+    calls_a_time: int = 1
 
 
 SAMPLERS = {
     "adams": Sampler(adams, "logistic", 20),
-    "ancestral": Sampler(solvers.ancestral, "uniform", None),
-    "ddim": Sampler(solvers.ddim, "uniform", 50),
+    "ancestral": Sampler(solvers.ancestral, "uniform", None, as_in_paper=True),
+    "ddim": Sampler(solvers.ddim, "uniform", 50, as_in_paper=True),
     "dpm2": Sampler(solvers.dpm_solver, "uniform", 20, (2,)),
     "dpm3": Sampler(solvers.dpm_solver, "uniform", 20, (3,)),
     "dpm_sde": Sampler(solvers.dpm_solver, "uniform", 50, (2, True)),
     "unipc": Sampler(solvers.unipc, "uniform", 20, (2,)),
     "unipc3": Sampler(solvers.unipc, "uniform", 20, (3,)),
-    "heun": Sampler(solvers.heun, "karras", 39),
+    "heun": Sampler(solvers.heun, "karras", 39, calls_a_time=2),
 }
 
 
@@ -75,17 +78,11 @@ def _solve(model: DiffusionModel, settings: SampleConfig, start: int | None) -> 
     if start is not None:
         schedule = Schedule(model.config.diffusion, last=max(1, min(start, sound_levels(schedule) - 1)))
     calls = min(settings.steps or sampler.steps or schedule.timesteps, schedule.timesteps)
-    # The two first-order samplers are the papers' own: they start at T and clip. The others solve the plain ODE.
-    first_order = name in ("ancestral", "ddim")
-    times = make_grid(
-        settings.grid or sampler.grid, schedule, (calls + 1) // 2 if name == "heun" else calls, first_order
-    )
+    times = make_grid(settings.grid or sampler.grid, schedule, -(-calls // sampler.calls_a_time), sampler.as_in_paper)
     if start is not None:
         times[0] = schedule.timesteps - 1
-    if name == "heun" and settings.steps and calls % 2 == 0:
-        progress.say(f"heun makes an odd number of network calls: {calls - 1}")
     options = (model.config.diffusion.variance,) if name == "ancestral" else sampler.options
-    clip = settings.clip and first_order and (name == "ddim" or model.clips_mean)
+    clip = settings.clip and sampler.as_in_paper and (name == "ddim" or model.clips_mean)
     plan = sampler.solve(schedule, times, *options)
     if name != "adams":  # which integrates from T by itself
         plan = solvers.with_skipped_signal(schedule, plan)

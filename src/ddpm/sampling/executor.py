@@ -142,8 +142,7 @@ def generate(
     executor = executor_for(model)
     executor.derived.refresh()
     strategy = executor.strategy
-    most = distribute.inference_batch(distribute.device_kind(strategy), executor.shape)
-    most = most if plan.guidance == 1 else -(-most // 2)  # guidance gives the network each image twice
+    most = distribute.inference_batch(distribute.device_kind(strategy), model.config, plan.guidance)
     size = distribute.even_batch_size(strategy, count, most)
     starts = range(first, count, size)
     with progress.bar("Sampling", len(starts) * len(plan), "call", leave=False) as bar:

@@ -5,6 +5,7 @@ import tensorflow as tf
 from ddpm import distribute, files, randomness
 from ddpm.model import DiffusionModel
 from ddpm.randomness import Purpose
+from ddpm.runtime import quiet_logging
 from ddpm.sampling.executor import Row, apply_row, rows
 from ddpm.sampling.plan import Plan
 from ddpm.sampling.steering import steered
@@ -15,7 +16,7 @@ def write(path: str, source: DiffusionModel, plan: Plan) -> None:
     model.assign_weights({name: weight.numpy() for name, weight in source.unet.named_weights().items()})
     shape, classes = model.config.data.shape, model.config.model.classes
     table = Row(*(tf.constant(column) for column in zip(*rows(plan), strict=True)))
-    batch_size = distribute.inference_batch("CPU", shape)
+    batch_size = distribute.inference_batch("CPU", model.config, plan.guidance)
 
     def draw_batch(seed: tf.Tensor, examples: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         denoise = steered(model, {"labels": labels} if classes else {}, None if plan.guidance == 1 else plan.guidance)
@@ -40,9 +41,8 @@ def write(path: str, source: DiffusionModel, plan: Plan) -> None:
             return i + 1, batches.write(i, draw_batch(seed, examples, tf.gather(labels, examples)))
 
         empty = tf.TensorArray(tf.uint8, -(-count // batch_size), element_shape=[None, *shape], infer_shape=False)
-        return tf.while_loop(lambda i, _: i * batch_size < count, add_batch, (0, empty), parallel_iterations=1)[
-            1
-        ].concat()
+        _, batches = tf.while_loop(lambda i, _: i * batch_size < count, add_batch, (0, empty), parallel_iterations=1)
+        return batches.concat()
 
     def sample(seed: tf.Tensor, num: tf.Tensor) -> tf.Tensor:
         return draw(seed, tf.range(num) % max(len(classes), 1))
@@ -63,4 +63,5 @@ def write(path: str, source: DiffusionModel, plan: Plan) -> None:
         )
         signatures["sample_classes"] = module.sample_classes
     files.make_folder(path)
-    tf.saved_model.save(module, path, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+    with quiet_logging():
+        tf.saved_model.save(module, path, signatures)

@@ -1,4 +1,4 @@
-"""A model as a checkpoint to pass on: one set of weights, and none of its machine's paths."""
+"""A model as a checkpoint to pass on: one set of weights, and nothing that is particular to its machine."""
 
 from ddpm.config import Config, load_config
 from ddpm.config.reading import flatten
@@ -10,7 +10,7 @@ from ddpm.storage import checkpoints
 
 def write(path: str, model: DiffusionModel) -> None:
     settings, defaults = (flatten(config.model_dump()) for config in (model.config, Config()))
-    local = ["data.tfds_dir"]
+    local = ["data.tfds_dir", "sample.batch_size"]
     local += [key for key in ("data.source", "data.validation") if settings[key] and is_path(settings[key])]
     local += [key for key in ("sample.sampler", "evaluate.sampler") if settings[key] not in SAMPLER_NAMES]
     local += ["evaluate.features"] * (settings["evaluate.features"] != "dinov2")

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ddpm import distribute, progress
-from ddpm.config import Config
+from ddpm.config import Config, load_config
 from ddpm.config.schema import FEATURE_METRICS, SAMPLER_NAMES
-from ddpm.data.cache import ImageSet
+from ddpm.data.decoded import ImageSet
 from ddpm.errors import UserError
-from ddpm.evaluation.evaluator import Evaluator, NoFeatureNetwork, load_references
+from ddpm.evaluation.evaluator import Evaluator, NoFeatureNetwork
+from ddpm.evaluation.references import load_references
 from ddpm.model import DiffusionModel
 from ddpm.storage import checkpoints
 
@@ -25,26 +26,20 @@ def make_evaluator(config: Config, images: ImageSet, strategy: distribute.Strate
         raise UserError("A calibrated plan fits one set of weights, not a run. Name a sampler in evaluate.sampler.")
     references = load_references(config, loaded=images)
     try:
-        return Evaluator(strategy, config.evaluate, *references)
+        return Evaluator(strategy, config, *references)
     except NoFeatureNetwork as error:
         dropped = [name for name in config.evaluate.metrics if name in FEATURE_METRICS]
         progress.say(f"This run will not measure {', '.join(dropped)}. {error}")
     others = tuple(name for name in config.evaluate.metrics if name not in dropped)
     others = others or (("loss",) if references[1] else ())
-    return Evaluator(strategy, config.evaluate.model_copy(update={"metrics": others}), *references) if others else None
+    return Evaluator(strategy, load_config(config, {"evaluate.metrics": others}), *references) if others else None
 
 
 def evaluate(evaluator: Evaluator, model: DiffusionModel, workdir: str, groups: Mapping[str, Any]) -> None:
     """Score the model unless that was done before, and keep `groups` as the best checkpoint if it is."""
-    folder, report = os.path.join(workdir, "evaluation"), evaluator.blank_report(model)
-    results = report.stored(folder)
-    chief = distribute.is_chief(evaluator.strategy)
-    if not distribute.from_all_hosts(evaluator.strategy, results is not None)[0]:
-        report = evaluator.evaluate(model)
-        results = report.as_dict()
-        if chief:
-            report.save(folder)
-    if chief and results:
+    report = evaluator.evaluate(model, os.path.join(workdir, "evaluation"))
+    results = report.as_dict()
+    if distribute.is_chief(evaluator.strategy):
         progress.say(f"Step {report.step:,}: " + ", ".join(f"{n} {results[n]:.5g}" for n in RANKINGS if n in results))
         if metric := next((name for name in results["metrics"] if name in RANKINGS), None):
             # It stays comparable when the run is moved, or other metrics are added.

@@ -1,6 +1,6 @@
 """Whether a stored run may be continued with the settings and images at hand."""
 
-from ddpm import progress
+from ddpm import files, progress
 from ddpm.config import Config
 from ddpm.config.reading import flatten
 from ddpm.errors import UserError
@@ -19,8 +19,9 @@ def check_same_run(checkpoint: Checkpoint, config: Config, data_digest: str, ini
     conflicts = [text for key, text in changes.items() if key.startswith(IDENTITY) and key not in FREE]
     if not conflicts and checkpoint.notes["data_digest"] != data_digest:
         conflicts = [changes.get("data.source", f"the images or labels in {config.data.source} have changed")]
-    if init_from and init_from != checkpoint.notes["init_from"]:
-        conflicts.append(f"it started from {checkpoint.notes['init_from'] or 'random weights'}, not {init_from}")
+    started_from = checkpoint.notes["init_from"]
+    if init_from and not (started_from and files.absolute(init_from) == files.absolute(started_from)):
+        conflicts.append(f"it started from {started_from or 'random weights'}, not {init_from}")
     if conflicts:
         raise UserError(
             f"{checkpoint.path} belongs to another run: {'; '.join(conflicts)}. Undo that to resume it, or choose "

@@ -5,13 +5,14 @@ import functools
 import itertools
 import time
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
 from ddpm import distribute, files, progress
 from ddpm.config import Config
-from ddpm.data.cache import ImageSet
+from ddpm.data.decoded import ImageSet
 from ddpm.data.pipeline import training_batches
 from ddpm.errors import NumericalError, UserError, first_line
 from ddpm.evaluation.evaluator import Evaluator
@@ -157,15 +158,24 @@ class Trainer:
         if not (draw or evaluator) or self._last_good_step < self.step:
             return
         self.save()
-        try:
-            with stop.interrupting():
-                if draw:
+        with stop.interrupting():
+            if draw:
+                with self._surviving("sampled"):
                     reporter.samples(self.step, self.averaged_model())
-                if evaluator:
-                    weights = {group: self.train_step.state[group] for group in ("ema", "raw")}
+            if evaluator:
+                weights = {group: self.train_step.state[group] for group in ("ema", "raw")}
+                with self._surviving("evaluated"):
                     evaluating.evaluate(evaluator, self.averaged_model(), self.workdir, weights)
+
+    @contextlib.contextmanager
+    def _surviving(self, done: str) -> Iterator[None]:
+        try:
+            yield
         except (NumericalError, UserError, OSError, MemoryError, tf.errors.ResourceExhaustedError) as error:
-            progress.say(f"Step {self.step:,} was not sampled or evaluated: {first_line(error)}.")
+            # Only the numbers fail on all workers alike. One that went on alone would leave the others waiting.
+            if distribute.has_workers(self.strategy) and not isinstance(error, NumericalError):
+                raise
+            progress.say(f"Step {self.step:,} was not {done}: {first_line(error)}.")
 
     def _advance(self, batches: tf.data.Iterator, count: int) -> Totals:
         first, stop = (tf.constant(step, tf.int64) for step in (self.step, self.step + count))

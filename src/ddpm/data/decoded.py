@@ -1,6 +1,5 @@
 """A source decoded once into a local file of raw pixels, from which any image is one read away."""
 
-import copy
 import hashlib
 import json
 import shutil
@@ -8,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ddpm import files, progress
-from ddpm.data.rows import Rows, cache_path, check_space, locked
+from ddpm import cache, files, progress
+from ddpm.data.rows import Rows
 from ddpm.data.source import Source
 from ddpm.errors import UserError
 from ddpm.images.reading import Target
 
 # Raise this when decoding or the entry's layout changes; older entries are then made again.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 SKIPPED_SHOWN = 20
 
 
@@ -38,13 +37,9 @@ class ImageSet(Rows):
         """A fixed random choice, in order. The first images of a set sorted by class would all be of one class."""
         if count >= self.count:
             return self
-        part, chosen = copy.copy(self), np.sort(np.random.RandomState(0).permutation(self.count)[:count])
-        part.count, part.digest, part.labels = (
-            count,
-            f"{self.digest} {count}",
-            None if self.labels is None else self.labels[chosen],
-        )
-        part.read = lambda indices: self.read(chosen[np.asarray(indices)])  # type: ignore[method-assign]
+        chosen = np.sort(np.random.RandomState(0).permutation(self.count)[:count])
+        part = self.choose(chosen)
+        part.digest, part.labels = f"{self.digest} {count}", None if self.labels is None else self.labels[chosen]
         return part
 
     def summary(self, most_skipped: int | None = SKIPPED_SHOWN) -> str:
@@ -59,9 +54,9 @@ class ImageSet(Rows):
 
 
 def load(source: Source, target: Target) -> ImageSet:
-    entry = cache_path("images", [source.name, source.split, target])
+    entry = cache.path_for("images", [source.name, source.split, target])
     fingerprint = hashlib.sha256(json.dumps([CACHE_VERSION, source.fingerprint()]).encode()).hexdigest()
-    with locked(entry):
+    with cache.locked(entry):
         if not (entry / fingerprint).exists():
             shutil.rmtree(entry, ignore_errors=True)  # a run that is reading the old pixels holds them open
             try:
@@ -82,7 +77,7 @@ def _decode(source: Source, target: Target, entry: Path) -> None:
             for image in chunk.images:
                 if shape is None:
                     shape, bar.total = image.shape, source.count
-                    check_space(entry.parent, (source.count or 0) * image.size)
+                    cache.check_space(entry.parent, (source.count or 0) * image.size)
                 if image.shape != shape:
                     raise UserError(
                         f"The images in '{source.name}' differ in shape: {shape} and {image.shape}. Give an image size."
