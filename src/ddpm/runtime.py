@@ -1,6 +1,8 @@
 """Loading TensorFlow with the settings that it only reads while it loads."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -11,7 +13,10 @@ from ddpm.errors import UserError
 
 
 def own_the_process() -> None:
-    """For a command, not a library: no logs from TensorFlow or the Hub client, unless the user chose otherwise."""
+    """Settings that suit a command, and that a library must leave alone. Those that the user made stand."""
+    # Importing and tracing make millions of objects that live to the end. Looking them over takes a second and more.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or a trainer leaves none for `sample` beside it
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
