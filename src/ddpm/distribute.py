@@ -1,5 +1,6 @@
 """Choosing a `tf.distribute` strategy, and moving batches to and from its replicas."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -97,7 +98,8 @@ def device_kind(strategy: Strategy) -> str:
 
 def traced(function: Callable, jit_compile: bool = False) -> Callable:
     """A `tf.function`. A trace for each model and batch size is meant, so TensorFlow isn't to warn of it."""
-    graph = tf.function(function, autograph=False, jit_compile=jit_compile or None)
+    # A partial has no name. A lambda's is not a valid one under TPUStrategy.
+    graph = tf.function(functools.partial(function), autograph=False, jit_compile=jit_compile or None)
     graph._omit_frequent_tracing_warning = True
     return graph
 

@@ -26,7 +26,7 @@ def could_be_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w-]*/\w[\w.-]*", name)) and owner != "runs" and not os.path.isdir(owner)
 
 
-def download(repository: str, patterns: list[str]) -> str:
+def download(repository: str, patterns: list[str], remedy: str = "Check the name, or the path, and the network") -> str:
     """The local folder that holds the matching files. With no network, an earlier download serves."""
     import huggingface_hub  # slow to import
 
@@ -34,6 +34,5 @@ def download(repository: str, patterns: list[str]) -> str:
         return huggingface_hub.snapshot_download(repository, allow_patterns=patterns, tqdm_class=_BarIfSlow)
     except Exception as error:  # the client's errors and those of its HTTP library share no base class
         raise UserError(
-            f"'{repository}' is not a local path, and the Hugging Face Hub didn't give it ({first_line(error)}). "
-            "Check the name and the network."
+            f"Can't get '{repository}' from the Hugging Face Hub ({first_line(error)}). {remedy}."
         ) from None

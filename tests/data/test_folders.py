@@ -117,3 +117,14 @@ def test_a_failing_disk_is_not_taken_for_a_broken_image(tmp_path, monkeypatch):
         patch.setattr(Image, "open", fail)
         ddpm.prepare(tmp_path)
     assert ddpm.prepare(tmp_path).count == 2
+
+
+def test_a_stray_picture_does_not_join_the_splits(tmp_path):
+    fill(tmp_path, ["set/train/cat/a.png", "set/train/dog/a.png", "set/test/cat/a.png", "set/preview.png", "logo.png"])
+    images = ddpm.prepare(tmp_path)
+    np.testing.assert_array_equal(everything(images), IMAGES[:2])
+    assert (images.classes, [name for name, _ in images.skipped]) == (["cat", "dog"], ["logo.png", "set/preview.png"])
+
+
+def test_one_folder_called_test_is_no_split(tmp_path):
+    assert ddpm.prepare(fill(tmp_path, ["a.png", "b.png", "test/c.png", "test/deep/d.png"])).count == 4

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
-from support import random_images, tiny_config
+from support import free_port, random_images, tiny_config
 
 import ddpm
 
@@ -21,6 +21,20 @@ class DdpmTestShapes(tfds.core.GeneratorBasedBuilder):
 
     def _generate_examples(self, indices):
         return ((index, {"image": IMAGES[index], "label": index % 2}) for index in indices)
+
+
+class DdpmTestUnreachable(DdpmTestShapes):
+    def _split_generators(self, downloads):
+        return downloads.download(f"http://127.0.0.1:{free_port()}/shapes.zip")
+
+
+def test_no_network_is_reported_without_minutes_of_retries(tmp_path, monkeypatch):
+    pauses = []
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr("urllib3.util.Retry._sleep_backoff", lambda retry: pauses.append(retry.get_backoff_time()))
+    with pytest.raises(ddpm.UserError, match="Check the network"):
+        ddpm.prepare("ddpm_test_unreachable", tfds_dir=str(tmp_path))
+    assert 0 < sum(pauses) < 10
 
 
 def test_a_data_set_is_built_read_and_trained_on(tmp_path):

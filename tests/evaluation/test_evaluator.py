@@ -1,4 +1,6 @@
+import glob
 import json
+import os
 import shutil
 
 import numpy as np
@@ -180,3 +182,53 @@ def test_training_goes_on_without_its_feature_network(tiny_data, tmp_path, capsy
 def test_bad_requests(options, message):
     with pytest.raises(ddpm.UserError, match=message):
         ddpm.evaluate(gaussian_model(), **options)
+
+
+def test_stored_results_stand_only_while_all_they_depend_on_does(tiny_data, small_inception, tmp_path, monkeypatch):
+    model, stats, drawn = gaussian_model(), tmp_path / "stats.npz", []
+    monkeypatch.setattr(executor, "to_pixels", lambda x, plain=executor.to_pixels: drawn.append(x) or plain(x))
+
+    def evaluate(**options):
+        return ddpm.evaluate(model, "fid", stats, features=small_inception, num=5, steps=2, out=tmp_path, **options)
+
+    np.savez(stats, mu=np.zeros(12), sigma=np.eye(12))
+    first = evaluate()
+    assert (evaluate(), len(drawn)) == (first, 1)
+    assert (evaluate(overwrite=True), len(drawn)) == (first, 2)
+    np.savez(stats, mu=np.ones(12), sigma=np.eye(12))
+    assert evaluate()["fid"] > first["fid"] + 5
+
+
+def test_a_finished_job_lets_go_of_its_files(tiny_data, small_inception):
+    ddpm.evaluate(gaussian_model(), "fid", tiny_data, features=small_inception, num=5, steps=1)
+    held = [os.path.realpath(path) for path in glob.glob("/proc/self/fd/*")]
+    assert not [path for path in held if path.endswith("(deleted)") and "/samples/" in path]
+
+
+def test_a_run_without_its_training_images_is_scored_on_others(tiny_run, held_out):
+    model = ddpm.load(tiny_run)
+    expected = ddpm.evaluate(model, "loss", validation=held_out)["loss"]
+    model.config = ddpm.load_config(model.config, {"data.source": "/moved/away"})
+    assert ddpm.evaluate(model, "loss", validation=held_out)["loss"] == expected
+    with pytest.raises(ddpm.UserError, match="Give --reference"):
+        ddpm.evaluate(model, "loss")
+
+
+def test_too_many_channels_are_refused_before_any_sample(monkeypatch):
+    monkeypatch.delattr(executor, "generate")
+    with pytest.raises(ddpm.UserError, match="not 5 channels"):
+        ddpm.evaluate(gaussian_model({"data.channels": 5}), "is")
+
+
+def test_watching_ends_though_the_last_checkpoint_is_damaged(tiny_run, tmp_path, monkeypatch):
+    workdir = shutil.copytree(tiny_run, tmp_path / "run")
+    (workdir / "checkpoints" / "step-00000006" / "ema.safetensors").write_text("cut")
+    monkeypatch.delattr(watching, "sleep")
+    assert [result["step"] for result in ddpm.watch(workdir, "loss")] == [4, 5]
+
+
+def test_a_failed_grid_does_not_cost_the_evaluation(tiny_data, tmp_path):
+    (tmp_path / "samples").write_text("in the way")
+    config = tiny_config({"train.sample_every": 6, "evaluate": {"every": 6, "metrics": "loss"}})
+    ddpm.train(config, tmp_path, data=tiny_data)
+    assert ddpm.load(tmp_path / "best").origin.step == 6

@@ -193,3 +193,10 @@ def test_the_hub_model_returns_real_images_from_their_inversion():
     errors = np.sqrt(np.square(returned - images.astype(float)).mean(axis=(1, 2, 3)))
     print(errors.round(2))
     assert errors.max() < 3
+
+
+def test_a_variation_is_not_made_with_the_noise_that_drew_the_image():
+    """That noise is the image's own pattern, so adding it would raise the contrast."""
+    model = gaussian_model()
+    images = ddpm.sample(model, 16, seed=0)
+    assert ddpm.vary(model, images, 0.2, seed=0).std() == pytest.approx(images.std(), rel=0.08)

@@ -95,3 +95,10 @@ def test_interrupted_sampling_continues(tmp_path, monkeypatch, capsys):
     ddpm.save_samples(model, tmp_path / "a.npz", 600, "dpm_sde", 3)
     assert "Continuing from 400 of 600" in capsys.readouterr().err
     np.testing.assert_array_equal(np.load(tmp_path / "a.npz")["arr_0"], ddpm.sample(model, 600, "dpm_sde", 3))
+
+
+def test_the_batch_size_changes_only_how_many_go_at_once(tiny_run):
+    whole, small = ddpm.load(tiny_run), ddpm.load(tiny_run, batch_size=2)
+    batches = list(generate(small, make_plan(small, "dpm_sde", 3), 5, 0))
+    assert [len(batch) for batch in batches] == [2, 2, 1]
+    assert_close(np.concatenate(batches), draw(whole, 5, "dpm_sde", 3), 1e-4)

@@ -59,21 +59,37 @@ def test_a_run_is_extended_on_another_replica_count(train, one_replica):
     assert_same_run(train(replicas=4, workdir=train({"train.steps": 2}, replicas=2)), one_replica)
 
 
+def two_workers(folder, workdirs, *arguments):
+    """Each one's exit status and stderr."""
+    cluster, workers = {"worker": [f"127.0.0.1:{free_port()}" for _ in workdirs]}, []
+    for index, workdir in enumerate(workdirs):
+        task = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})}
+        line = command("train", *arguments, "--workdir", workdir)
+        workers.append(subprocess.Popen(line, cwd=folder, env=os.environ | task, stderr=subprocess.PIPE, text=True))
+    try:
+        return [(worker.wait(timeout=200), worker.stderr.read()) for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+def test_workers_resume_together_or_not_at_all(train, tiny_data, one_replica, tmp_path):
+    train({"train.steps": 2}, workdir=tmp_path / "run")
+    arguments = "--config", write_config(tmp_path / "a.yaml", tiny_config(SETTINGS)), "--data", tiny_data
+    for status, said in two_workers(tmp_path, ["run", "elsewhere"], *arguments):
+        assert status == 2 and "see different checkpoints" in said
+    for status, said in two_workers(tmp_path, ["run", "run"], *arguments):
+        assert status == 0 and "from step 2" in said
+    assert_same_run(tmp_path / "run", one_replica)
+
+
 def test_two_worker_processes(tiny_data, start, one_replica, small_inception, tmp_path):
     evaluation = {"every": 4, "features": str(small_inception), "num": 5, "steps": 2, "metrics": "fid,loss"}
     config = write_config(
         tmp_path / "a.yaml", tiny_config(SETTINGS | {"train.sample_every": 4, "evaluate": evaluation})
     )
-    cluster, workers = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}, []
-    for index in range(2):
-        line = command("train", "--config", config, "--data", tiny_data, "--init_from", start, "--workdir", f"w{index}")
-        task = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-        workers.append(subprocess.Popen(line, cwd=tmp_path, env=os.environ | {"TF_CONFIG": task}))
-    try:
-        assert [worker.wait(timeout=200) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    arguments = "--config", config, "--data", tiny_data, "--init_from", start
+    assert [status for status, _ in two_workers(tmp_path, ["w0", "w1"], *arguments)] == [0, 0]
     assert not (tmp_path / "w1").exists()
     assert_same_run(tmp_path / "w0", one_replica)
     found = json.loads(next(tmp_path.glob("w0/evaluation/*/*.json")).read_text())

@@ -97,7 +97,7 @@ def test_a_recipe_learns_a_dark_single_hue_without_drift(preset, tmp_path):
 
 def test_folders_that_are_not_this_runs_to_write_in(tiny_data, tmp_path):
     (tmp_path / "model_index.json").touch()
-    with pytest.raises(ddpm.UserError, match="another program's model"):
+    with pytest.raises(ddpm.UserError, match="holds a model, not a run"):
         ddpm.train(tiny_config(), tmp_path, data=tiny_data)
     with pytest.raises(ddpm.UserError, match="join its own data"):
         ddpm.train(tiny_config(), tmp_path / "runs" / "a", data=tmp_path)

@@ -38,3 +38,19 @@ def test_layers_that_do_not_fit_start_fresh_and_are_listed(tiny_run, tiny_data, 
 def test_a_model_with_nothing_in_common_is_refused(tiny_run, tiny_data, tmp_path):
     with pytest.raises(ddpm.UserError, match="No layer"):
         ddpm.train(tiny_config({"model.width": 12}), tmp_path, data=tiny_data, init_from=tiny_run)
+
+
+def test_fine_tuning_needs_a_model_to_start_but_not_to_resume(tiny_run, tiny_data, tmp_path, monkeypatch):
+    def train(steps, **options):
+        return ddpm.train("finetune", tmp_path, data=tiny_data, overrides={"train.steps": steps}, **options).origin.step
+
+    with pytest.raises(ddpm.UserError, match="--init_from"):
+        train(1)
+    monkeypatch.chdir(tiny_run.parent)
+    assert [train(1, init_from=tiny_run.name), train(1, init_from=tiny_run), train(1)] == [1, 1, 1]
+
+
+def test_an_exports_folder_is_no_workdir(tiny_run, tiny_data, tmp_path):
+    ddpm.export(ddpm.load(tiny_run), tmp_path)
+    with pytest.raises(ddpm.UserError, match="holds a model, not a run"):
+        ddpm.train("finetune", tmp_path, data=tiny_data, init_from=tmp_path)

@@ -46,12 +46,14 @@ def train(
         raise UserError(f"{workdir} holds a model, not a run. Give it as --init_from, with another --workdir.")
     initial, origin = None, None if init_from is None else files.normalise(init_from)
     origin = files.absolute(origin) if origin and files.exists(origin) else origin
-    if init_from is not None and (earlier := checkpoints.finished(workdir)):
+    if (init_from is not None or settings.train.fine_tune) and (earlier := checkpoints.finished(workdir)):
         settings = inherit(settings, checkpoints.use_newest(earlier, lambda found: found.config))
     elif init_from is not None:
         sized = "image_size" in settings.data.model_fields_set
         initial = loading.read(init_from, image_size=settings.data.image_size if sized else None)
         settings = inherit(settings, initial.config)
+    elif settings.train.fine_tune:
+        raise UserError("This config fine-tunes a model. Name one with --init_from, such as google/ddpm-cifar10-32.")
 
     paths = {"data.source": settings.data.source, "data.validation": settings.data.validation}
     settings = load_config(settings, {key: located(path) for key, path in paths.items() if path})

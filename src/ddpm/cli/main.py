@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from ddpm import tpu
+from ddpm import files, tpu
 from ddpm.cli import editing, evaluating, exporting, sampling, training
 from ddpm.cli.options import Command, Options
 from ddpm.config import Config
@@ -47,7 +47,9 @@ def run(arguments: Sequence[str]) -> int:
     except (PermissionError, IsADirectoryError, NotADirectoryError) as error:
         return _fail(f"{error.strerror}: '{error.filename}'. Check the path and its permissions.", 2)
     except OSError as error:
-        return _fail(f"{error}. Fix that and run the same command again.", 1)
+        remote = files.is_remote(str(error.filename))
+        remedy = "Check the network and your credentials, then" if remote else "Fix that and"
+        return _fail(f"{error}. {remedy} run the same command again.", 1)
     except Exception as error:
         if not isinstance(error, MemoryError) and type(error).__name__ != "ResourceExhaustedError":
             raise

@@ -192,6 +192,8 @@ class DiffusionConfig(Section):
 class TrainConfig(Section):
     steps: Count = 800_000
     """Training stops at this step. Raise it to extend a run."""
+    fine_tune: bool = False
+    """These settings are for a trained model, so a run without `--init_from` is refused."""
     batch_size: Annotated[Count, Field(le=2**20)] = 128
     """Images a step, over all replicas together."""
     microbatch_size: Count | None = None

@@ -80,7 +80,7 @@ def _decode(source: Source, target: Target, entry: Path) -> None:
                     cache.check_space(entry.parent, (source.count or 0) * image.size)
                 if image.shape != shape:
                     raise UserError(
-                        f"The images in '{source.name}' differ in shape: {shape} and {image.shape}. Give an image size."
+                        f"The images in '{source.name}' differ in shape: {shape} and {image.shape}. Give --image_size."
                     )
                 content = image.tobytes()
                 pixels.write(content)

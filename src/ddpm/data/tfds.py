@@ -7,13 +7,18 @@ import os
 import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core.download import downloader
 
 from ddpm import files
 from ddpm.data.source import FILES_PER_CHUNK, Chunk, Encoded, Source, decode_chunk
 from ddpm.errors import UserError, first_line, suggestion
 from ddpm.images.reading import Target
+
+# With its own ten, it takes over three minutes to report that there is no network.
+RETRIES = 4
 
 
 def is_registered(name: str) -> bool:
@@ -50,7 +55,7 @@ def _prepare(builder: Any, root: str) -> None:
     if instructions and not files.names_in(manual):
         raise UserError(f"'{builder.info.full_name}' needs a manual download into {manual}.\n{instructions}")
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), mock.patch.object(downloader, "MAX_RETRIES", RETRIES):
             builder.download_and_prepare()
     except Exception as error:  # each data set's own code runs here
         remedy = instructions or f"Check the network, or copy a prepared data set to {builder.data_dir}."

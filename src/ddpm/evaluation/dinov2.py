@@ -22,7 +22,8 @@ class Dinov2(FeatureNetwork):
     name = "dinov2"
 
     def __init__(self) -> None:
-        arrays = torch_files.read(os.path.join(hub.download(REPOSITORY, [WEIGHTS]), WEIGHTS))
+        folder = hub.download(REPOSITORY, [WEIGHTS], "Check the network; --metrics bpd,loss,nearest need none")
+        arrays = torch_files.read(os.path.join(folder, WEIGHTS))
         self.digest = hashlib.sha256(b"".join(arrays[name].tobytes() for name in sorted(arrays))).hexdigest()
         self.width = arrays["layernorm.bias"].size
         patches = "embeddings.patch_embeddings.projection.weight"

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from ddpm import distribute, randomness
+from ddpm import distribute, memory, randomness
 from ddpm.data.decoded import ImageSet
 from ddpm.diffusion.bound import prior_term
 from ddpm.diffusion.process import from_pixels
@@ -138,6 +138,7 @@ class Likelihood:
             return np.stack(results, axis=1)
 
         most = distribute.inference_batch(distribute.device_kind(self.strategy), self.model.config)
+        memory.check_inference(self.model.config, distribute.device_kind(self.strategy), min(most, count))
         compute = functools.partial(map_images, self.strategy, name.title(), measure_batch, images, count, most)
         key = [
             name,

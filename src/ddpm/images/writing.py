@@ -34,7 +34,7 @@ def check_output(path: str, overwrite: bool) -> None:
 def check_size(path: str, count: int, shape: tuple[int, ...]) -> None:
     if output_kind(path) in (".png", ".gif") and count * (shape[0] + GAP) * (shape[1] + GAP) > MAX_GRID_PIXELS:
         raise UserError(
-            f"{count} images in one picture are over the limit of 134 megapixels. Write an .npz or a folder."
+            f"{count:,} images in one picture are over the limit of 134 megapixels. Write an .npz or a folder."
         )
 
 
@@ -90,7 +90,7 @@ def write_npz(path: str, batches: Iterable[np.ndarray], count: int, labels: np.n
     """Images as `arr_0` and labels as `arr_1`, streamed, which `np.savez` can't do."""
     batches = iter(batches)
     first = next(batches)
-    header = {"descr": "|u1", "fortran_order": False, "shape": (count, *first.shape[1:])}
+    header = {"descr": "|u1", "fortran_order": False, "shape": (int(count), *first.shape[1:])}
     with files.writing(path) as file, zipfile.ZipFile(file, "w") as archive:
         with archive.open("arr_0.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)

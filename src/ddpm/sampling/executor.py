@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ddpm import distribute, progress, randomness
+from ddpm import distribute, memory, progress, randomness
 from ddpm.data.rows import Rows
 from ddpm.errors import NumericalError
 from ddpm.model import DiffusionModel
@@ -144,6 +144,7 @@ def generate(
     strategy = executor.strategy
     most = distribute.inference_batch(distribute.device_kind(strategy), model.config, plan.guidance)
     size = distribute.even_batch_size(strategy, count, most)
+    memory.check_inference(model.config, distribute.device_kind(strategy), size // strategy.num_replicas_in_sync)
     starts = range(first, count, size)
     with progress.bar("Sampling", len(starts) * len(plan), "call", leave=False) as bar:
         for start in starts:

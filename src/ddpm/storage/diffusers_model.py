@@ -47,8 +47,10 @@ def read(source: str, image_size: Any = None, from_hub: bool = False) -> Stored:
         raise unsupported(source, "list of components", components, "a unet with a scheduler")
     unet_config = _first(source, folder, ["unet/config.json", "config.json"])
     unet = read_settings(os.path.join(folder, unet_config))
-    if unet.get("_class_name") != "UNet2DModel":
-        raise unsupported(source, "_class_name", unet.get("_class_name"), "'UNet2DModel'")
+    if "_class_name" not in unet:
+        raise UserError(f"'{source}' is not a diffusers model. Give one such as google/ddpm-cifar10-32, or a run.")
+    if unet["_class_name"] != "UNet2DModel":
+        raise unsupported(source, "_class_name", unet["_class_name"], "'UNet2DModel'")
     places = [f"{place}scheduler_config.json" for place in ("scheduler/", "", "../scheduler/")]
     config = to_config(source, unet, read_settings(os.path.join(folder, _first(source, folder, places))), image_size)
 

@@ -1,21 +1,18 @@
 """One replica's loss and gradient, a microbatch at a time."""
 
 import math
-import os
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from ddpm import distribute
+from ddpm import distribute, memory
 from ddpm.config import Config
 from ddpm.errors import UserError
 from ddpm.model import DiffusionModel
 from ddpm.nn.taping import registry_restored
 
-# Pixels times the network's width. A CPU that runs out of memory gives no error: the process is killed.
+# Pixels times the network's width.
 CPU_MICROBATCH_VALUES = 2**23
-# Whatever the microbatch: the pixels that are read ahead and, on a CPU, the float32 images, flips and noise.
-BATCH_BYTES_A_VALUE = {"CPU": 16, "GPU": 6, "TPU": 6}
 
 
 class Batch(NamedTuple):
@@ -36,12 +33,8 @@ def check_batch(config: Config, strategy: distribute.Strategy) -> None:
             f"multiple of {replicas}, such as {-(-size // replicas) * replicas}."
         )
     own = len(range(size)[distribute.host_share(strategy, size)])
-    needed = own * math.prod(config.data.shape) * BATCH_BYTES_A_VALUE[distribute.device_kind(strategy)]
-    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise UserError(
-            f"A batch of {size:,} takes {needed / 1e9:,.0f} GB before the network sees it, and this machine has "
-            f"{memory / 1e9:,.0f} GB. Lower train.batch_size or data.image_size."
-        )
+    kind = distribute.device_kind(strategy)
+    memory.check_training(config, kind, own, microbatch_size(config, size // replicas, kind))
 
 
 def microbatch_size(config: Config, per_replica: int, device_kind: str) -> int:
