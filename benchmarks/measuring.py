@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import io
 import json
 import os
 import platform
@@ -8,9 +9,11 @@ import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 HUB_MODEL = "google/ddpm-cifar10-32"
 
@@ -38,6 +41,15 @@ def in_new_process(script: str, *arguments: Any) -> Any:
 
 def describe_machine(*packages: str) -> str:
     return f"{os.cpu_count()} {platform.machine()} cores; " + ", ".join(f"{name} {version(name)}" for name in packages)
+
+
+def write_photos(folder: Path, count: int, side: int) -> None:
+    blotches = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8))
+    encoded = io.BytesIO()
+    blotches.resize((side, side), Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=90)
+    folder.mkdir()
+    for index in range(count):
+        (folder / f"{index}.jpg").write_bytes(encoded.getvalue())
 
 
 def unseen_noise(model: Any, count: int) -> np.ndarray:

@@ -5,7 +5,6 @@
 Each set is a folder of JPEGs, a quarter larger than the training size. It needs 4 GB of temporary disk.
 """
 
-import io
 import json
 import os
 import resource
@@ -15,23 +14,13 @@ import time
 from pathlib import Path
 
 import numpy as np
-from measuring import describe_machine, in_new_process
-from PIL import Image
+from measuring import describe_machine, in_new_process, write_photos
 
 import ddpm
 
 # (image side, images, batch size)
 CASES = [(32, 5_000, 128), (32, 50_000, 128), (256, 1_000, 64), (256, 10_000, 64)]
 BATCHES = 500
-
-
-def write_photos(folder: Path, count: int, side: int) -> None:
-    blotches = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8))
-    encoded = io.BytesIO()
-    blotches.resize((side, side), Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=90)
-    folder.mkdir()
-    for index in range(count):
-        (folder / f"{index}.jpg").write_bytes(encoded.getvalue())
 
 
 def measure(folder: str, side: int, batch_size: int) -> list[float]:
