@@ -27,11 +27,14 @@ def test_the_count_of_weights_is_a_lower_bound(multipliers, blocks):
         ({"model.width": 8192}, "model.width"),
         ({"train.batch_size": 4096, "train.microbatch_size": 4096, "data.image_size": 64}, "train.microbatch_size"),
         ({"data.image_size": 512}, "data.image_size"),
+        ({"data.image_size": 448}, "data.image_size"),  # one attention map is 10 GB
     ],
 )
-def test_training_that_cannot_fit_is_refused(tiny_data, tmp_path, overrides, remedy):
+def test_training_that_cannot_fit_is_refused_before_any_decoding(tiny_data, tmp_path, monkeypatch, overrides, remedy):
+    monkeypatch.setenv("DDPM_CACHE", str(tmp_path / "empty"))
     with pytest.raises(ddpm.UserError, match=f"has 17 GB. Lower {remedy}"):
-        ddpm.train(tiny_config(overrides), tmp_path, data=tiny_data)
+        ddpm.train(tiny_config(overrides), tmp_path / "run", data=tiny_data)
+    assert not list(tmp_path.glob("empty/images/*"))
 
 
 def test_sampling_that_cannot_fit_is_refused():

@@ -24,12 +24,15 @@ def check_training(config: Config, device_kind: str, batch: int, microbatch: int
         _check(TRAINING_COPIES * FLOAT * fewest_weights(config), "Training this network", "model.width")
         # A block keeps its input and, unless it is recomputed, the input of each convolution and normalisation.
         kept = (2 * config.model.blocks + 1) * (1 if config.model.recompute else 4)
-        _check_activations(config, microbatch, kept, "train.microbatch_size", "data.image_size")
+        # Attention's weights are held together with their gradient.
+        each = _image_bytes(config, kept, attention_maps=2)
+        _check_activations(config, microbatch, each, "train.microbatch_size", "data.image_size")
 
 
 def check_inference(config: Config, device_kind: str, batch: int) -> None:
     if device_kind == "CPU":
-        _check_activations(config, batch, config.model.blocks + 1, "--batch_size", "--image_size")
+        each = _image_bytes(config, config.model.blocks + 1, attention_maps=1)
+        _check_activations(config, batch, each, "--batch_size", "--image_size")
 
 
 def fewest_weights(config: Config) -> int:
@@ -39,12 +42,15 @@ def fewest_weights(config: Config) -> int:
     return 9 * kernels
 
 
-def _check_activations(config: Config, images: int, kept_a_level: int, batch_name: str, size_name: str) -> None:
+def _image_bytes(config: Config, kept_a_level: int, attention_maps: int) -> int:
     model = config.model
     pixels = [math.prod(config.data.image_size) // model.block_size**2 // 4**n for n in range(len(model.multipliers))]
     values = kept_a_level * sum(count * width for count, width in zip(pixels, model.level_widths, strict=True))
-    attention = max(pixels[level] for level in (*model.attention_levels, -1)) ** 2
-    each = (FLOAT if model.precision == "float32" else FLOAT // 2) * max(values, attention)
+    attention = attention_maps * max(pixels[level] for level in (*model.attention_levels, -1)) ** 2
+    return (FLOAT if model.precision == "float32" else FLOAT // 2) * max(values, attention)
+
+
+def _check_activations(config: Config, images: int, each: int, batch_name: str, size_name: str) -> None:
     _check(each, f"One image of {'x'.join(map(str, config.data.image_size))}", size_name)
     _check(images * each, f"Taking {images:,} images at once", batch_name)
 

@@ -38,6 +38,7 @@ def train(
     from ddpm.distribute import is_chief
     from ddpm.storage import checkpoints, loading
     from ddpm.training.evaluating import make_evaluator
+    from ddpm.training.gradients import check_batch
     from ddpm.training.lease import sole_trainer
     from ddpm.training.trainer import Trainer
     from ddpm.training.warm_start import inherit
@@ -54,6 +55,7 @@ def train(
         settings = inherit(settings, initial.config)
     elif settings.train.fine_tune:
         raise UserError("This config fine-tunes a model. Name one with --init_from, such as google/ddpm-cifar10-32.")
+    check_batch(settings, strategy)  # before the images are decoded, which may take hours
 
     paths = {"data.source": settings.data.source, "data.validation": settings.data.validation}
     settings = load_config(settings, {key: located(path) for key, path in paths.items() if path})

@@ -22,7 +22,6 @@ from ddpm.runtime import on_this_machine
 from ddpm.storage import checkpoints
 from ddpm.storage.stored import Stored
 from ddpm.training import evaluating
-from ddpm.training.gradients import check_batch
 from ddpm.training.reporting import Reporter
 from ddpm.training.resuming import check_same_run
 from ddpm.training.step import Totals, TrainStep
@@ -48,7 +47,6 @@ class Trainer:
         initial: Stored | None = None,
     ) -> None:
         """`initial` is what `init_from` names; it isn't needed to resume."""
-        check_batch(config, strategy)
         self.config, self.images, self.workdir = config, images, workdir
         self.strategy, self.evaluator, self.init_from = strategy, evaluator, init_from
         self.labels, self.data_digest = None, images.digest
