@@ -28,7 +28,7 @@ def with_own_gradient(function: Callable[..., tuple[tf.Tensor, Callable]]) -> Ca
 
 @contextlib.contextmanager
 def registry_restored() -> Iterator[None]:
-    """Around a tape and its gradient, for `tf.recompute_grad`, which has custom gradients of its own."""
+    """Around a whole trace, for `tf.recompute_grad` and `all_reduce`, which have custom gradients of their own."""
     registry = ops._gradient_registry._registry
     earlier = set(registry)
     try:

@@ -9,7 +9,6 @@ from ddpm import distribute, memory
 from ddpm.config import Config
 from ddpm.errors import UserError
 from ddpm.model import DiffusionModel
-from ddpm.nn.taping import registry_restored
 
 # Pixels times the network's width.
 CPU_MICROBATCH_VALUES = 2**23
@@ -48,7 +47,6 @@ def loss_and_gradients(model: DiffusionModel, size: int, batch: Batch) -> tuple[
     """This replica's part of the global batch's mean, in microbatches of `size`."""
     weights = model.unet.named_weights()
 
-    @registry_restored()
     def of(part: Batch) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         with tf.GradientTape() as tape:
             losses = model.training_loss(part.x0, part.t, part.eps, part.labels, part.dropout_keys[0])

@@ -11,6 +11,7 @@ from ddpm import distribute, randomness
 from ddpm.diffusion.process import from_pixels
 from ddpm.labels import NO_LABEL
 from ddpm.model import DiffusionModel
+from ddpm.nn.taping import registry_restored
 from ddpm.randomness import Purpose
 from ddpm.training.gradients import Batch, loss_and_gradients, microbatch_size
 from ddpm.training.muon import Muon
@@ -63,6 +64,7 @@ class TrainStep:
         squares = sum(np.square(weight.numpy()).sum(dtype=np.float64) for weight in self.weights.values())
         return float(np.sqrt(squares / self.model.count_params()))
 
+    @registry_restored()
     def _run(self, batches: tf.data.Iterator, first: tf.Tensor, stop: tf.Tensor) -> tuple[Totals, tf.Tensor]:
         """Take steps `first` to `stop`, which are tensors so that this is traced once.
 
