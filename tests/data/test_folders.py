@@ -128,3 +128,27 @@ def test_a_stray_picture_does_not_join_the_splits(tmp_path):
 
 def test_one_folder_called_test_is_no_split(tmp_path):
     assert ddpm.prepare(fill(tmp_path, ["a.png", "b.png", "test/c.png", "test/deep/d.png"])).count == 4
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["Training/cat/a.png", "Training/dog/a.png", "Test/cat/a.png"],
+        ["train/cat/a.png", "train/dog/a.png", "test/cat/a.png", "docs/logo.png"],
+        ["cat/train/a.png", "dog/train/a.png", "cat/testing/a.png"],
+    ],
+)
+def test_the_usual_layouts_keep_test_images_out_of_training(tmp_path, names):
+    images = ddpm.prepare(fill(tmp_path, names))
+    np.testing.assert_array_equal(everything(images), IMAGES[:2])
+    assert (images.classes, [name for name, _ in images.skipped]) == (["cat", "dog"], names[3:])
+    np.testing.assert_array_equal(everything(ddpm.prepare(tmp_path, split="test")), IMAGES[2:3])
+
+
+def test_a_train_may_be_a_vehicle(tmp_path):
+    assert ddpm.prepare(fill(tmp_path, ["bus/a.png", "train/a.png"])).classes == ["bus", "train"]
+
+
+def test_splits_that_hold_few_of_the_images_are_ambiguous(tmp_path):
+    with pytest.raises(ddpm.UserError, match=r"'ml/test'.*'a\.png'"):
+        ddpm.prepare(fill(tmp_path, ["a.png", "b.png", "c.png", "ml/train/a.png", "ml/test/a.png"]))

@@ -1,5 +1,6 @@
 """Image files in a folder or a zip archive, nested to any depth."""
 
+import collections
 import functools
 import io
 import os
@@ -11,6 +12,7 @@ from typing import IO, Any
 
 from ddpm import files
 from ddpm.data.source import FILES_PER_CHUNK, Chunk, Encoded, Source, check_split, damaged, decode_chunk
+from ddpm.errors import UserError
 from ddpm.images.reading import Target, Unreadable, formats_by_extension
 
 LITTER = {
@@ -23,7 +25,9 @@ LITTER = {
     "system volume information",
     "lost+found",
 }
-SPLIT_FOLDERS = {"train", "test", "val", "valid", "validation"}
+SPLIT_FOLDERS = {
+    name: name.removesuffix("ing") for name in ["train", "training", "test", "testing", "val", "valid", "validation"]
+}
 # Pillow would open only the thumbnail inside some camera raw files.
 RAW_PHOTOS = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
 # Pictures that Pillow doesn't read: worth a line when skipped.
@@ -44,8 +48,13 @@ class FileSource(Source):
     def decode(self, paths: Sequence[str], opener: Callable[[str], Any], target: Target) -> Iterator[Chunk]:
         """`paths` are sorted, relative and free of litter."""
         if splits := _split_folders(paths):
-            check_split(self.name, self.split, sorted({*splits.values()}))
             strays = [path for path in paths if path not in splits and looks_like_image(path)]
+            if len(strays) > sum(map(looks_like_image, splits)):
+                raise UserError(
+                    f"'{self.name}' has splits, as in {os.path.dirname(min(splits))!r}, but most of its images are in "
+                    f"none, such as {strays[0]!r}. Give the subfolder that you mean, or rename those of the splits."
+                )
+            check_split(self.name, self.split, sorted({*splits.values()}), " Or give that split's own folder.")
             yield Chunk([], None, [(path, "outside the folders of the splits") for path in strays])
             self.has_splits, paths = True, [path for path in paths if splits.get(path) == self.split]
         tops = _top_folders(paths)
@@ -133,13 +142,18 @@ def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
 
 
 def _split_folders(paths: Sequence[str]) -> dict[str, str]:
-    """Each file's split, if the set has any. A stray picture beside `train` and `test` must not join the two."""
-    inner = paths
-    while not (tops := _top_folders(inner)) and (depths := [p.count("/") for p in inner if looks_like_image(p)]):
-        shallowest = min(depths)
-        inner = [path for path in inner if path.count("/") > shallowest]
-    names = {*tops.values()}
-    return tops if names <= SPLIT_FOLDERS and (inner is paths or "train" in names) else {}
+    """Each file's split, at the first level where the folders of two splits stand side by side, if there is one."""
+    folders = {path: path.lower().lstrip("/").split("/")[:-1] for path in paths}
+    within = collections.defaultdict(set)
+    for own in {tuple(folders[path]) for path in paths if looks_like_image(path)}:
+        for depth, name in enumerate(own):
+            if name in SPLIT_FOLDERS:
+                within[own[:depth]].add(SPLIT_FOLDERS[name])
+    if not (depths := [len(parent) for parent, splits in within.items() if len(splits) > 1]):
+        return {}
+    level = min(depths)
+    names = {path: own[level] for path, own in folders.items() if len(own) > level}
+    return {path: SPLIT_FOLDERS[name] for path, name in names.items() if name in SPLIT_FOLDERS}
 
 
 def _top_folders(paths: Sequence[str]) -> dict[str, str]:

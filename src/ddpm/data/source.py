@@ -84,6 +84,6 @@ def damaged(name: str, error: BaseException) -> UserError:
     return UserError(f"Can't read '{name}' ({first_line(error)}). It is damaged or of another kind; get a fresh copy.")
 
 
-def check_split(name: str, split: str, splits: Sequence[str]) -> None:
+def check_split(name: str, split: str, splits: Sequence[str], remedy: str = "") -> None:
     if split not in splits:
-        raise UserError(f"'{name}' has no split '{split}'. {suggestion(split, splits)}")
+        raise UserError(f"'{name}' has no split '{split}'. {suggestion(split, splits)}{remedy}")
