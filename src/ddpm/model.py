@@ -39,6 +39,8 @@ class Origin:
     step: int | None = None
     run: str | None = None
     """The folder of the run, if it is one of ours."""
+    data_digest: str | None = None
+    """Of the images that the run trained on, and then of their labels."""
 
 
 class DiffusionModel(keras.Model):

@@ -232,3 +232,21 @@ def test_a_failed_grid_does_not_cost_the_evaluation(tiny_data, tmp_path):
     config = tiny_config({"train.sample_every": 6, "evaluate": {"every": 6, "metrics": "loss"}})
     ddpm.train(config, tmp_path, data=tiny_data)
     assert ddpm.load(tmp_path / "best").origin.step == 6
+
+
+def test_a_damaged_result_is_measured_again(tiny_run, tmp_path):
+    model = ddpm.load(tiny_run)
+    expected = ddpm.evaluate(model, "loss", out=tmp_path)
+    (stored,) = tmp_path.glob("*/*.json")
+    stored.write_text("{")
+    assert ddpm.evaluate(model, "loss", out=tmp_path) == expected == json.loads(stored.read_text())
+
+
+def test_a_note_says_when_the_runs_images_have_changed(tmp_path):
+    np.save(data := tmp_path / "images.npy", random_images(9))
+    ddpm.train(tiny_config({"train.steps": 1}), tmp_path / "run", data=data)
+    model = ddpm.load(tmp_path / "run")
+    assert not ddpm.evaluate(model, "loss")["notes"]
+    assert not ddpm.evaluate(ddpm.load(tmp_path / "run", image_size=4), "loss")["notes"]
+    np.save(data, random_images(8))
+    assert "have changed" in ddpm.evaluate(model, "loss")["notes"][0]

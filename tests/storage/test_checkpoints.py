@@ -47,6 +47,12 @@ def test_a_later_format_is_refused(run):
         ddpm.load(run)
 
 
+def test_a_saved_model_is_named_as_one(tmp_path):
+    (tmp_path / "saved_model.pb").touch()
+    with pytest.raises(ddpm.UserError, match="is a SavedModel"):
+        ddpm.load(tmp_path)
+
+
 def test_no_model_there(tmp_path):
     with pytest.raises(ddpm.UserError, match="holds no model"):
         ddpm.load(tmp_path)

@@ -66,6 +66,8 @@ class Evaluator:
             progress.say(f"Already measured: {report.path(str(folder))}")
             return report
         report.scores, report.notes = {}, []  # another worker may not see what this one restored
+        if self._training_images_changed(model):
+            report.notes.append("The reference is not what this model was trained on: its images have changed since.")
         with Workspace(self.strategy) as space:
             if report.settings["sampler"]:
                 count = report.settings["num"]
@@ -128,6 +130,12 @@ class Evaluator:
             model.origin.step,
             model.digest()[:16],
         )
+
+    def _training_images_changed(self, model: DiffusionModel) -> bool:
+        real, data, digest = self.reference, model.config.data, model.origin.data_digest
+        if not (digest and isinstance(real, ImageSet)):
+            return False
+        return real.name == data.source and real.split in (None, data.split) and not digest.startswith(real.digest)
 
     def _plan(self, model: DiffusionModel) -> Plan:
         settings = self.settings

@@ -45,7 +45,12 @@ class Report:
 
     def restore(self, folder: str) -> bool:
         """Take over the results of an earlier evaluation of the same weights in the same way, if there is one."""
-        results = json.loads(files.read(self.path(folder))) if files.exists(self.path(folder)) else {}
+        path = self.path(folder)
+        try:
+            results = json.loads(files.read(path)) if files.exists(path) else {}
+        except ValueError:
+            progress.say(f"{path} is damaged. Measuring again.")
+            return False
         if results.get("weights_digest") != self.weights_digest:
             return False
         self.scores = {name: value for name, value in results.items() if name not in self.as_dict()}

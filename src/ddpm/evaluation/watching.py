@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from time import sleep
 
-from ddpm import progress
+from ddpm import files, progress
 from ddpm.distribute import Strategy
 from ddpm.errors import UserError
 from ddpm.model import DiffusionModel
@@ -22,7 +22,8 @@ def each_checkpoint(workdir: str, weights: Weights, strategy: Strategy) -> Itera
         new = [path for path in checkpoints.finished(workdir) if path not in seen]
         if not new:
             if not waiting:
-                progress.say(f"Waiting for a new checkpoint in {workdir}")
+                absent = "" if files.exists(workdir) else ", which doesn't exist yet"
+                progress.say(f"Waiting for a new checkpoint in {workdir}{absent}")
             waiting = True
             sleep(POLL_SECS)
             continue

@@ -1,5 +1,6 @@
 """From whatever names a model to its config and weights."""
 
+import dataclasses
 import os
 from typing import Any, get_args
 
@@ -20,11 +21,14 @@ def read(source: files.PathLike, weights: Weights = "ema", image_size: Any = Non
         stored = checkpoints.use_newest(ours, lambda found: from_checkpoint(found, weights))
         if image_size is not None:
             stored.config = load_config(stored.config, {"data.image_size": image_size})
+            stored.origin = dataclasses.replace(stored.origin, data_digest=None)  # it holds at one size only
         return stored
     if prefix := tf1.find(path):
         return tf1.read(prefix, weights, image_size)
     if diffusers_model.is_pipeline(path):
         return diffusers_model.read(path, image_size)
+    if files.exists(os.path.join(path, "saved_model.pb")):
+        raise UserError(f"'{path}' is a SavedModel, for tf.saved_model.load. Give the model that it was exported from.")
     if files.exists(path):
         raise UserError(
             f"'{path}' holds no model. Give a run folder that has saved a checkpoint, a TF1 checkpoint, or a "
@@ -39,7 +43,7 @@ def from_checkpoint(checkpoint: checkpoints.Checkpoint, weights: Weights) -> Sto
     path = files.absolute(checkpoint.path)
     run, folder = os.path.split(os.path.dirname(path))
     origin = (
-        Origin(run, weights, checkpoint.step, run)
+        Origin(run, weights, checkpoint.step, run, checkpoint.notes.get("data_digest"))
         if folder == checkpoints.FOLDER
         else Origin(path, checkpoint.notes.get("weights", weights), checkpoint.step)
     )

@@ -86,7 +86,7 @@ class Trainer:
     def averaged_model(self) -> DiffusionModel:
         self._spare_model.assign_weights(self.train_step.averages)
         run = files.absolute(self.workdir)
-        self._spare_model.origin = Origin(run, "ema", self.step, run)
+        self._spare_model.origin = Origin(run, "ema", self.step, run, self.data_digest)
         return self._spare_model
 
     def save(self) -> None:
