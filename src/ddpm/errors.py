@@ -14,11 +14,11 @@ class NumericalError(ArithmeticError):
     """The model produced infinities or NaNs. The command line prints the message and exits with 1."""
 
 
-def suggestion(wrong: str, valid: Iterable[str]) -> str:
-    """The nearest valid name as a question, or all of them when none is near."""
+def suggestion(wrong: str, valid: Iterable[str], prefix: str = "") -> str:
+    """The nearest valid name as a question, or all of them when none is near. A `prefix` makes none nearer."""
     names = list(valid)
     nearest = difflib.get_close_matches(wrong, names, n=1, cutoff=0.65)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+    return f"Did you mean '{prefix}{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
 
 
 def first_line(error: BaseException) -> str:

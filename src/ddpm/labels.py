@@ -39,7 +39,8 @@ def renumbered(labels: np.ndarray | None, own_classes: Sequence[str], classes: S
     """A data set's labels, which count among its `own_classes`, as numbers among a model's `classes`."""
     if labels is None:
         raise UserError(
-            "The images have no labels. Sort them into a subfolder a class, or set model.conditional=false."
+            "Not every image has a class. In a folder, each must be in its class's subfolder, with none beside those; "
+            "an array's labels must be names, or whole numbers from 0. Or set model.conditional=false."
         )
     used, places = np.unique(labels, return_inverse=True)
     return class_numbers(classes, [own_classes[number] for number in used])[places]

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 from support import gaussian_model, random_images, tiny_config, write_config
 
 import ddpm
@@ -91,3 +92,9 @@ def test_keras_on_another_backend_is_named(monkeypatch, tiny_data):
     monkeypatch.setattr("keras.config.backend", lambda: "jax")
     with pytest.raises(ddpm.UserError, match="KERAS_BACKEND=tensorflow"):
         ddpm.prepare(tiny_data)
+
+
+def test_a_pillow_image_is_read_as_its_file_is(tmp_path):
+    model, image = gaussian_model(), Image.fromarray(random_images(1, (12, 20, 3))[0]).quantize(16)
+    image.save(tmp_path / "a.png")
+    np.testing.assert_array_equal(ddpm.vary(model, image, 0.1), ddpm.vary(model, tmp_path / "a.png", 0.1))

@@ -47,6 +47,8 @@ def test_help_names_the_required_flags(name, capsys):
         ("train --config images", "Give --data"),
         ("train --config quickstart --set a=1 b=2", "repeat --set"),
         ("train --config quickstart --workdir mine.png/run", "Can't write"),
+        ("train --config quickstart --set train.lr=1", " learning_rate,"),
+        ("sample runs/a", "as --ckpt"),
         ("sample --ckpt run --num many", "--num"),
         ("sample --ckpt run --num 0", "from 1 to"),
         ("sample --ckpt run --out mine.png", "--overwrite"),

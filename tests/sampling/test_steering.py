@@ -84,7 +84,7 @@ def test_training_on_class_folders_and_sampling_by_name(tmp_path, capsys):
 
 def test_a_run_refuses_other_labels_and_none(tiny_data, tmp_path):
     config, data = tiny_config({"model.conditional": True, "train.steps": 1}), tmp_path / "a.npz"
-    with pytest.raises(ddpm.UserError, match="have no labels"):
+    with pytest.raises(ddpm.UserError, match="Not every image has a class"):
         ddpm.train(config, tmp_path / "run", data=tiny_data)
     np.savez(data, np.load(tiny_data), np.arange(21) % 2)
     ddpm.train(config, tmp_path / "run", data=data)

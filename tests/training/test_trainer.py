@@ -115,3 +115,8 @@ def test_an_unlucky_last_step_and_a_failed_preview_lose_nothing(tiny_data, tmp_p
     ddpm.train(tiny_config({"train.sample_every": 2}), tmp_path, data=tiny_data)
     assert "Step 2 was not sampled" in capsys.readouterr().err
     assert checkpoints.open_checkpoint(checkpoints.step_path(str(tmp_path), 6)).notes["skipped_steps"] == 1
+
+
+def test_a_runs_checkpoints_folder_is_no_workdir(tiny_run, tiny_data):
+    with pytest.raises(ddpm.UserError, match=f"give --workdir {tiny_run}"):
+        ddpm.train(tiny_config(), tiny_run / "checkpoints", data=tiny_data)

@@ -89,7 +89,10 @@ def _dispatch(arguments: Sequence[str]) -> None:
     except flags.Error as error:
         raise UserError(f"{first_line(error)}. See `ddpm {name} --help`.") from None
     if inputs and not command.inputs:
-        raise UserError(f"'{inputs[0]}' follows no flag. Quote a path that has spaces, and repeat --set for each key.")
+        hint = "Quote a path that has spaces, and repeat --set for each key."
+        if lacking := [flag for flag in command.required if not values[flag].value]:
+            hint = f"Did you mean it as --{lacking[0]}?"
+        raise UserError(f"'{inputs[0]}' follows no flag. {hint}")
     if command.inputs and not inputs:
         raise UserError(f"`ddpm {name}` needs its input: ddpm {name} [flags] {command.inputs}")
     for flag in command.required:

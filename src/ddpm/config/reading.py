@@ -127,9 +127,9 @@ def _unknown(key: str) -> str:
     misplaced = [name for name in names if name.split(".")[-1] == key.split(".")[-1]]
     if misplaced:
         return f"Unknown setting '{key}'. Did you mean {' or '.join(map(repr, misplaced))}?"
-    section, dot, _ = key.partition(".")
-    siblings = [known for known in names if dot and known.startswith(f"{section}.")]
-    hint = suggestion(key, siblings) if siblings else suggestion(section, Config.model_fields)
+    section, dot, name = key.partition(".")
+    siblings = [known.partition(".")[2] for known in names if dot and known.startswith(f"{section}.")]
+    hint = suggestion(name, siblings, f"{section}.") if siblings else suggestion(section, Config.model_fields)
     return f"Unknown setting '{key}'. {hint}"
 
 

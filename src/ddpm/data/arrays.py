@@ -216,5 +216,6 @@ def _layout(name: str, shape: tuple[int, ...], channels: int | None) -> Callable
                 return lambda chunk: chunk.transpose(0, 2, 3, 1)
     raise UserError(
         f"The array in '{name}' has shape {shape}, which is not clearly NHW, NHWC or NCHW images of under "
-        "134 megapixels. Save it as [images, height, width, channels]."
+        "134 megapixels. Save it as [images, height, width, channels], and give more than four channels as "
+        "--channels or data.channels."
     )

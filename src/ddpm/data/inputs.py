@@ -5,22 +5,23 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
+from PIL import Image
 
 from ddpm import files, progress
 from ddpm.data.folders import looks_like_image
 from ddpm.data.opening import load_images
 from ddpm.errors import UserError
-from ddpm.images.reading import Target, Unreadable, decode, fit_arrays
+from ddpm.images.reading import Target, Unreadable, decode, fit_arrays, from_pillow
 
 MAX_VALUES = 2**28
 
-Input: TypeAlias = files.PathLike | np.ndarray
+Input: TypeAlias = files.PathLike | np.ndarray | Image.Image
 Inputs: TypeAlias = Input | Sequence[Input]
 
 
 def read_inputs(inputs: Inputs, target: Target) -> np.ndarray:
-    """uint8 NHWC from image files, data sources, or uint8 arrays that are HW, HWC or NHWC."""
-    items = [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray) else list(inputs)
+    """uint8 NHWC from image files, data sources, Pillow images, or uint8 arrays that are HW, HWC or NHWC."""
+    items = [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray | Image.Image) else list(inputs)
     batches = [_read(item, target) for item in items]
     if not sum(map(len, batches)):
         raise UserError("There is no input image. Name one or more.")
@@ -33,6 +34,8 @@ def check_fits_in_memory(count: int, shape: Sequence[int]) -> None:
 
 
 def _read(item: Input, target: Target) -> np.ndarray:
+    if isinstance(item, Image.Image):
+        return from_pillow(item, target)[None]
     if not isinstance(item, str | os.PathLike):
         array = np.asarray(item)
         array = array * np.uint8(255) if array.dtype == bool else array

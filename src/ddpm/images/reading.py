@@ -46,7 +46,7 @@ def decode(file: IO[bytes], target: Target) -> np.ndarray:
                 # A JPEG decodes several times faster at 1/2 to 1/8 scale; twice the target leaves room to antialias.
                 side = 2 * max(target.size)
                 image.draft(None, (side, side))
-            return _fit(_to_8_bits(ImageOps.exif_transpose(image)), target.size, target.channels or 3)
+            return from_pillow(image, target)
     except UnidentifiedImageError:
         raise NotAnImage("empty, or in a format that Pillow doesn't read; convert it to JPEG or PNG") from None
     except Image.DecompressionBombError:
@@ -57,6 +57,10 @@ def decode(file: IO[bytes], target: Target) -> np.ndarray:
         if getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise  # the disk or the network failed, not the image
         raise (NotAnImage if image is None else Unreadable)(first_line(error)) from None
+
+
+def from_pillow(image: Image.Image, target: Target) -> np.ndarray:
+    return _fit(_to_8_bits(ImageOps.exif_transpose(image)), target.size, target.channels or 3)
 
 
 def fit_arrays(images: np.ndarray, target: Target) -> np.ndarray:
