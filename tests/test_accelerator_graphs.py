@@ -111,6 +111,7 @@ def test_every_preset_traces_at_full_size(preset, small_inception):
 def test_every_preset_compiles_under_xla_at_small_size(preset, tiny_data, small_inception, tmp_path, monkeypatch):
     """Down the path that a GPU takes, and with the results of the uncompiled one."""
     small = {"model.width": 8, "model.blocks": 1, "data.image_size": 32, "train.batch_size": 4, "train.steps": 2}
+    small |= {"train.fine_tune": False}
     config = ddpm.load_config(
         preset,
         small | {"train.warmup_steps": 0, "train.sample_every": 0, "evaluate.every": 0, "data.validation_split": None},
