@@ -14,7 +14,7 @@ from ddpm.errors import UserError
 from ddpm.images.reading import Target
 
 # Raise this when decoding or the entry's layout changes; older entries are then made again.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 SKIPPED_SHOWN = 20
 
 
