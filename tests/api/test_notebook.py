@@ -98,3 +98,9 @@ def test_a_pillow_image_is_read_as_its_file_is(tmp_path):
     model, image = gaussian_model(), Image.fromarray(random_images(1, (12, 20, 3))[0]).quantize(16)
     image.save(tmp_path / "a.png")
     np.testing.assert_array_equal(ddpm.vary(model, image, 0.1), ddpm.vary(model, tmp_path / "a.png", 0.1))
+
+
+@pytest.mark.parametrize(("channels", "value", "message"), [(5, 0.5, "5 channels"), (3, 7.0, "not within 0 to 1")])
+def test_a_pillow_image_that_cannot_be_used_is_refused(channels, value, message):
+    with pytest.raises(ddpm.UserError, match=message):
+        ddpm.vary(gaussian_model({"data.channels": channels}), Image.new("F", (8, 8), value))

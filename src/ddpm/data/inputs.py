@@ -35,7 +35,10 @@ def check_fits_in_memory(count: int, shape: Sequence[int]) -> None:
 
 def _read(item: Input, target: Target) -> np.ndarray:
     if isinstance(item, Image.Image):
-        return from_pillow(item, target)[None]
+        try:
+            item = from_pillow(item, target)
+        except Unreadable as error:
+            raise UserError(f"Can't use this Pillow image: {error}. Convert it to 8 bits.") from None
     if not isinstance(item, str | os.PathLike):
         array = np.asarray(item)
         array = array * np.uint8(255) if array.dtype == bool else array
