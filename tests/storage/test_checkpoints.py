@@ -58,3 +58,8 @@ def test_no_model_there(tmp_path):
         ddpm.load(tmp_path)
     with pytest.raises(ddpm.UserError, match="no file or folder"):
         ddpm.load("runs/mistyped")
+
+
+def test_a_run_may_itself_be_called_checkpoints(tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "checkpoints")
+    assert ddpm.load(run).digest() == ddpm.load(run / "checkpoints").digest() == ddpm.load(tiny_run).digest()

@@ -45,8 +45,7 @@ def train(
 
     if loading.is_foreign(workdir) or checkpoints.is_checkpoint(workdir):
         raise UserError(f"{workdir} holds a model, not a run. Give it as --init_from, with another --workdir.")
-    outer, name = os.path.split(files.absolute(workdir))
-    if name == checkpoints.FOLDER and checkpoints.finished(outer):
+    if outer := checkpoints.enclosing_run(workdir):
         raise UserError(f"{workdir} holds the checkpoints of a run. To resume that, give --workdir {outer}.")
     initial, origin = None, None if init_from is None else files.normalise(init_from)
     origin = files.absolute(origin) if origin and files.exists(origin) else origin

@@ -108,6 +108,12 @@ def finished(workdir: str) -> list[str]:
     return list(filter(is_checkpoint, step_folders(workdir).values()))
 
 
+def enclosing_run(path: str) -> str | None:
+    """The run that keeps its checkpoints in `path`. The name alone doesn't tell: a run may be called that too."""
+    outer, name = os.path.split(files.absolute(path))
+    return outer if name == FOLDER and finished(outer) else None
+
+
 def use_newest(paths: Iterable[str], use: Callable[[Checkpoint], T]) -> T:
     """`use` the newest checkpoint that turns out whole, reporting those that don't."""
     *newer, oldest = reversed(list(paths))

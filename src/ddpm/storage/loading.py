@@ -69,4 +69,4 @@ def _our_checkpoints(path: str) -> list[str]:
         return [path]
     if name == checkpoints.MANIFEST and files.exists(path):
         return [parent or "."]
-    return checkpoints.finished(parent if name == checkpoints.FOLDER else path)
+    return checkpoints.finished(checkpoints.enclosing_run(path) or path)
