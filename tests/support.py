@@ -1,4 +1,5 @@
 import socket
+import struct
 import subprocess
 import sys
 import types
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import yaml
+from PIL import Image, ImageCms
 
 import ddpm
 from ddpm import distribute
@@ -53,6 +55,40 @@ def write_config(path, config):
 
 def random_images(count, shape=(8, 8, 3), seed=0):
     return np.random.default_rng(seed).integers(0, 256, (count, *shape), np.uint8)
+
+
+def write_folder(folder, names, seed=0):
+    """A random picture under each name, which are returned."""
+    images = random_images(len(names), seed=seed)
+    for name, image in zip(names, images, strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / name)
+    return images
+
+
+def write_records(path, images, key="data"):
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for image in images.transpose(0, 3, 1, 2):
+            example = tf.train.Example()
+            example.features.feature["shape"].int64_list.value.extend(image.shape)
+            example.features.feature[key].bytes_list.value.append(image.tobytes())
+            writer.write(example.SerializeToString())
+    return path
+
+
+def display_p3():
+    """An ICC profile with sRGB's curve and Display P3's primaries, as XYZ under D50."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {b"rXYZ": (0.5151, 0.2412, -0.001), b"gXYZ": (0.292, 0.6922, 0.0419), b"bXYZ": (0.1571, 0.0666, 0.7841)}
+    for tag, xyz in primaries.items():
+        (offset,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, offset + 8, *(round(value * 65536) for value in xyz))
+    return bytes(profile)
+
+
+def contents(folder):
+    """Every file under the folder, hidden ones too."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def normal(*shape, seed=0):

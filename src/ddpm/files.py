@@ -12,7 +12,9 @@ import os
 import shutil
 import stat
 import tempfile
+import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 from ddpm.errors import UserError, first_line
@@ -35,6 +37,25 @@ def is_remote(path: str) -> bool:
 
 def absolute(path: str) -> str:
     return path if is_remote(path) else os.path.abspath(path)
+
+
+def resolved(path: str) -> str:
+    """The path with every link followed."""
+    return path if is_remote(path) else os.path.realpath(path)
+
+
+def real(path: str) -> str:
+    """One spelling for each place, for comparing paths."""
+    return resolved(path.removeprefix("file://"))
+
+
+def contains(outer: str, inner: str) -> bool:
+    """Whether `inner` is `outer` or lies inside it, however the two are spelt. `inner` need not exist."""
+    outer, inner = real(outer), real(inner)
+    if is_remote(outer) or is_remote(inner) or not os.path.exists(outer):
+        return f"{inner}/".startswith(f"{outer}/")
+    # Comparing the files themselves also sees through second mounts and file systems that ignore case.
+    return any(place.exists() and place.samefile(outer) for place in (Path(inner), *Path(inner).parents))
 
 
 @contextlib.contextmanager
@@ -100,6 +121,13 @@ def names_in(folder: str) -> list[str]:
     )
 
 
+def walk(folder: str) -> Iterator[str]:
+    """Every file under the folder, as a relative path."""
+    for name in names_in(folder):
+        inner = os.path.join(folder, name)
+        yield from (f"{name}/{rest}" for rest in walk(inner)) if is_folder(inner) else [name]
+
+
 def matching(pattern: str) -> list[str]:
     return sorted(_remote("glob", pattern) if is_remote(pattern) else glob.glob(pattern))
 
@@ -121,6 +149,18 @@ def remove(path: str) -> None:
         (shutil.rmtree if is_folder(path) else os.remove)(path)
 
 
+def move(path: str, destination: str) -> None:
+    """Move a file or a folder within one file system. An object store can only move a file at a time."""
+    if not is_remote(path):
+        os.rename(path, destination)
+    elif is_folder(path):
+        make_folder(destination)
+        for name in names_in(path):
+            move(os.path.join(path, name), os.path.join(destination, name))
+    else:
+        _remote("rename", path, destination)
+
+
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[IO[bytes]]:
     with contextlib.ExitStack() as stack:
@@ -136,6 +176,7 @@ def read(path: str) -> bytes:
 @contextlib.contextmanager
 def writing(path: str, sync: bool = True) -> Iterator[IO[bytes]]:
     """A seekable file that appears at `path` whole or not at all. `sync` makes that hold through a power cut."""
+    path = resolved(path) if os.path.islink(path) else path
     folder, name = os.path.split(path)
     make_folder(folder)
     if is_remote(path):
@@ -145,7 +186,7 @@ def writing(path: str, sync: bool = True) -> Iterator[IO[bytes]]:
             staged.flush()
             _remote("copy", staged.name, path, True)
         return
-    partial = os.path.join(folder, f".{name}{PARTIAL}")
+    partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
         with open(partial, "wb") as file:
             yield file
@@ -162,16 +203,9 @@ def write(path: str, content: bytes) -> None:
         file.write(content)
 
 
-def check_output(path: str, overwrite: bool, folder: bool = False) -> None:
-    """Refuse, before the work is done, an output that can't be written or would replace something."""
-    if not path:
-        raise UserError("The output path is empty. Name a file or folder with --out.")
-    if exists(path) and is_folder(path) != folder:
-        raise UserError(f"'{path}' already exists as a {'file' if folder else 'folder'}. Choose another --out.")
-    in_use = any(not name.startswith(".") for name in names_in(path)) if folder else exists(path)
-    if in_use and not overwrite:
-        raise UserError(f"'{path}' already exists. Choose another --out, or add --overwrite to replace it.")
-    check_writable(path if folder else os.path.dirname(path))
+def is_partial(name: str, of: str) -> bool:
+    """Whether a killed `writing` of the file called `of` left this."""
+    return name.startswith(f".{of}.") and name.endswith(PARTIAL)
 
 
 def check_writable(folder: str) -> None:

@@ -41,6 +41,8 @@ class Origin:
     """The folder of the run, if it is one of ours."""
     data_digest: str | None = None
     """Of the images that the run trained on, and then of their labels."""
+    files: tuple[str, ...] = ()
+    """What the model was read from."""
 
 
 class DiffusionModel(keras.Model):
@@ -99,6 +101,10 @@ class DiffusionModel(keras.Model):
     def check_knows_no_label(self, remedy: str) -> None:
         if self.config.model.conditional and not self.config.train.label_dropout:
             raise UserError(f"This model was trained with train.label_dropout 0, so it needs a class. {remedy}.")
+
+    def sources(self) -> list[str | None]:
+        """The paths of its files and its data, which no output may overlap."""
+        return [*self.origin.files, self.config.data.source, self.config.data.validation]
 
     def assign_weights(self, values: Mapping[str, np.ndarray | tf.Variable]) -> None:
         assign_all(self.unet.named_weights(), values)

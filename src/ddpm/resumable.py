@@ -2,6 +2,7 @@
 
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -24,7 +25,7 @@ class Workspace:
 
     def __exit__(self, error: type | None, *_: Any) -> None:
         for rows in [] if error else self._temporary:
-            rows.path.unlink(missing_ok=True)
+            cache.remove(rows.path)
             rows.close()  # TensorFlow 2.19 holds on to whatever a data set has read from, and so to its disk space
 
     def rows(
@@ -42,16 +43,19 @@ class Workspace:
         # Workers that share a disk each have their own file, and all continue from the one that got least far.
         path = cache.path_for(kind, [key, shape, keep, distribute.local_replicas(self._strategy)[0]])
         with cache.locked(path), open(path, "ab") as file:
-            done = int(distribute.from_all_hosts(self._strategy, file.tell() // row_bytes).min())
+            done = int(distribute.from_all_hosts(self._strategy, cache.sealed_bytes(path) // row_bytes).min())
             if done < count:
                 if done:
                     progress.say(f"Continuing from {done:,} of {count:,} {kind}")
                 cache.check_space(path.parent, (count - done) * row_bytes)
                 file.truncate(done * row_bytes)
+                checksum = cache.crc32(path, done * row_bytes)
                 for batch in compute(done):
-                    file.write(np.asarray(batch, dtype).tobytes())
+                    content = np.asarray(batch, dtype).tobytes()
+                    file.write(content)
                     file.flush()
                     os.fsync(file.fileno())
+                    cache.seal(path, checksum := zlib.crc32(content, checksum))
             rows = Rows(path, count, row_shape, dtype)
             if not keep:
                 self._temporary.append(rows)

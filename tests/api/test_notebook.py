@@ -66,6 +66,7 @@ def test_arrays_and_dicts_stand_for_files(tiny_run, tiny_data, tmp_path):
     settings = tiny_config().model_dump(exclude_unset=True) | {"seed": 1}
     model = ddpm.train(settings, tmp_path, data=np.load(tiny_data), overrides="seed=0")
     assert model.digest() == ddpm.load(tiny_run).digest() and settings["seed"] == 1
+    np.testing.assert_array_equal(np.load(*tmp_path.glob("data-*.npy")), np.load(tiny_data))
     assert ddpm.evaluate(model, "loss")["loss"] == ddpm.evaluate(model, "loss", tiny_data)["loss"]
     copies = np.load(tiny_data)[:4]
     assert ddpm.evaluate(samples=copies, metrics="nearest", reference=np.load(tiny_data))["nearest"] == 0
@@ -100,7 +101,7 @@ def test_a_pillow_image_is_read_as_its_file_is(tmp_path):
     np.testing.assert_array_equal(ddpm.vary(model, image, 0.1), ddpm.vary(model, tmp_path / "a.png", 0.1))
 
 
-@pytest.mark.parametrize(("channels", "value", "message"), [(5, 0.5, "5 channels"), (3, 7.0, "not within 0 to 1")])
+@pytest.mark.parametrize(("channels", "value", "message"), [(5, 0.5, "channels, not 5"), (3, 7.0, "not within 0 to 1")])
 def test_a_pillow_image_that_cannot_be_used_is_refused(channels, value, message):
     with pytest.raises(ddpm.UserError, match=message):
         ddpm.vary(gaussian_model({"data.channels": channels}), Image.new("F", (8, 8), value))

@@ -93,3 +93,25 @@ def test_the_papers_settings(name, steps, batch, rate, dropout, variance, flip):
     assert (config.model.dropout, config.diffusion.variance, config.data.flip) == (dropout, variance, flip)
     assert [config.data.image_size[0] >> level for level in config.model.attention_levels] == [16]
     assert (config.model.norm_groups, config.sample.sampler) == (32, "ancestral")
+
+
+@pytest.mark.parametrize(
+    "text", ["/data/photos #2", "2024.10", "007", "no", "1e3", "*.tfrecords", "a: b", "[old]", "~"]
+)
+def test_text_is_set_as_it_was_typed(text):
+    assert load_config("cifar10", [f"data.source={text}"]).data.source == text
+
+
+def test_text_in_files_and_lists_is_kept_too(tmp_path):
+    text = "data:\n  source: 2024.10  # a comment\n  validation: null\nmodel:\n  conditional: true\n"
+    config = load(tmp_path, f"{text}  classes: [007, no, 1.10, null]")
+    assert (config.data.source, config.data.validation) == ("2024.10", None)
+    assert config.model.classes == ("007", "no", "1.10", "null")
+    changed = load_config(config, ["model.classes=[007, 7]", "data.source='a #2'", "data.tfds_dir=null"])
+    assert (changed.model.classes, changed.data.source, changed.data.tfds_dir) == (("007", "7"), "a #2", None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_hash_that_may_be_part_of_a_path_is_queried(tmp_path, encoding):
+    with pytest.raises(UserError, match=r"line 2.*the # after '/data/photos'.*Quote"):
+        load(tmp_path, "data:\n  source: /data/photos #2\n".encode(encoding))

@@ -126,10 +126,6 @@ def test_a_stray_picture_does_not_join_the_splits(tmp_path):
     assert (images.classes, [name for name, _ in images.skipped]) == (["cat", "dog"], ["logo.png", "set/preview.png"])
 
 
-def test_one_folder_called_test_is_no_split(tmp_path):
-    assert ddpm.prepare(fill(tmp_path, ["a.png", "b.png", "test/c.png", "test/deep/d.png"])).count == 4
-
-
 @pytest.mark.parametrize(
     "names",
     [

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
-from support import random_images
+from PIL import Image, ImageCms
+from support import display_p3, random_images
 
 from ddpm.images.reading import Target, Unreadable, decode, fit_arrays
 
@@ -20,7 +20,7 @@ GREY = np.asarray(COLOUR.convert("L"))
 def read(image, kind, size=(64, 64), channels=3, **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
-    return decode(io.BytesIO(file.getvalue()), Target(size, channels)).astype(int)
+    return decode(io.BytesIO(file.getvalue()), Target(size, channels)).pixels.astype(int)
 
 
 @pytest.mark.parametrize(
@@ -102,3 +102,18 @@ def test_a_huge_image_is_refused_from_its_header():
     forged = file.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + file.getvalue()[33:]
     with pytest.raises(Unreadable, match="over the limit of 178,956,970 pixels"):
         decode(io.BytesIO(forged), Target((8, 8), 3))
+
+
+def test_a_colour_profile_is_applied():
+    stored = Image.new("RGB", (8, 8), (94, 197, 82))  # what sRGB's (30, 200, 60) is in Display P3
+    for kind in ("PNG", "JPEG", "TIFF", "WEBP"):
+        assert np.abs(read(stored, kind, icc_profile=display_p3(), quality=100) - [30, 200, 60]).max() <= 4, kind
+    assert np.abs(read(stored.quantize(2), "PNG", icc_profile=display_p3()) - [30, 200, 60]).max() <= 2
+    assert (read(Image.new("RGBA", (8, 8)), "PNG", icc_profile=display_p3()) == 255).all()
+
+
+@pytest.mark.parametrize("profile", [ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(), b"damaged"])
+def test_an_srgb_or_unusable_profile_moves_no_pixel(profile):
+    pixels = random_images(1, (64, 64, 3))[0]
+    np.testing.assert_array_equal(read(Image.fromarray(pixels), "PNG", icc_profile=profile), pixels)
+    np.testing.assert_array_equal(read(Image.fromarray(GREY), "PNG", channels=1, icc_profile=profile)[..., 0], GREY)

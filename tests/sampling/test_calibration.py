@@ -44,6 +44,7 @@ def test_the_commands_and_their_refusals(tiny_run, tmp_path, capsys):
     plan = tmp_path / "plan.json"
     assert run(f"calibrate --ckpt {tiny_run} --steps 2 --out {plan}".split()) == 0
     assert "adams" in capsys.readouterr().out and json.loads(plan.read_text())["model"]["step"] == 6
+    assert str(tiny_run.parent) not in plan.read_text()
     assert run(f"sample --ckpt {tiny_run} --sampler {plan} --out {tmp_path}/a.png".split()) == 0
     with pytest.raises(ddpm.UserError, match="for other weights"):
         ddpm.sample(gaussian_model(), sampler=plan)

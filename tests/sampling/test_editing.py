@@ -82,8 +82,8 @@ def test_inpainting_keeps_known_pixels_and_more_visits_match_them_better():
 
     model = model_with_network(tiny_config({"diffusion.prediction": "xstart"}), flat_images)
     image, errors = np.full((8, 8, 3), 200, np.uint8), []
-    for visits in (1, 4, 32):
-        painted = ddpm.inpaint(model, image, LEFT, 32, steps=10, visits=visits)
+    for visits in (1, 2, 32):
+        painted = ddpm.inpaint(model, image, LEFT, 256, steps=10, visits=visits)
         errors.append(np.abs(painted[:, LEFT] - 200.0).mean())
     assert errors[2] < errors[1] < errors[0] and errors[2] < errors[0] / 2
     images = random_images(3)
@@ -200,3 +200,21 @@ def test_a_variation_is_not_made_with_the_noise_that_drew_the_image():
     model = gaussian_model()
     images = ddpm.sample(model, 16, seed=0)
     assert ddpm.vary(model, images, 0.2, seed=0).std() == pytest.approx(images.std(), rel=0.08)
+
+
+def test_no_edit_reuses_the_noise_that_made_its_input(model):
+    sampled = ddpm.sample(model, 16, "ancestral", 10)
+    painted = ddpm.inpaint(model, sampled, LEFT, steps=10, visits=1)
+    assert abs(correlation(painted[:, LEFT], sampled[:, LEFT])) < 0.08
+    once = ddpm.vary(model, typical(16), 0.2)
+    assert centred(ddpm.vary(model, once, 0.2)).std() == pytest.approx(SPREAD, rel=0.08)
+
+
+def test_a_mask_must_have_its_images_proportions(model, tmp_path):
+    wide = random_images(1, (40, 60, 3))
+    Image.fromarray(wide[0]).save(tmp_path / "a.png")
+    for images in (wide, tmp_path / "a.png", tmp_path):
+        with pytest.raises(ddpm.UserError, match="mask is 8x8 and its image is 40x60"):
+            ddpm.inpaint(model, images, LEFT, steps=2)
+    painted = ddpm.inpaint(model, tmp_path, np.broadcast_to(np.arange(20) < 10, (13, 20)), steps=2)
+    np.testing.assert_array_equal(painted[0, :, 5:], ddpm.prepare(wide, image_size=8).read([0])[0, :, 5:])

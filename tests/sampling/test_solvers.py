@@ -2,10 +2,12 @@ from typing import get_args
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from support import gaussian_model, normal
 
+import ddpm
 from ddpm.config import DiffusionConfig
 from ddpm.config.schema import SAMPLER_NAMES, GridName
 from ddpm.diffusion.schedule import Schedule
@@ -131,3 +133,28 @@ def test_fixedlarge_noise_is_only_for_single_timesteps():
     schedule, times = Schedule(DiffusionConfig()), np.array([999, 998, 500])
     large, small = (solvers.ancestral(schedule, times, variance).on_noise for variance in ("fixedlarge", "fixedsmall"))
     np.testing.assert_allclose(large, [0.02**0.5, small[1], 0])
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_a_network_that_errs_burns_no_more_pixels_than_under_ddim(schedule):
+    """A briefly trained network underestimates strong noise, and x0 magnifies that by sigma."""
+    model = gaussian_model({"diffusion.schedule": schedule})
+    model.unet.call = lambda x, t, exact=model.unet.call, **_: 2 * tf.tanh(exact(x, t) / 2)
+
+    def burnt(sampler):
+        return np.isin(ddpm.sample(model, 32, sampler, 21), (0, 255)).mean()
+
+    burnt_by_ddim = burnt("ddim")
+    assert max(map(burnt, ["adams", "dpm2", "unipc3"])) < 1.5 * burnt_by_ddim + 0.02
+    model.config = ddpm.load_config(model.config, {"sample.clip": False})
+    assert burnt("adams") > 2 * burnt_by_ddim + 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("schedule", "steps"), [("linear", 1000), ("cosine", 250)])
+def test_a_briefly_trained_model_is_sampled_as_well_as_by_ddim(tmp_path, schedule, steps):
+    small = {"model.width": 16, "model.multipliers": [1, 2], "data.image_size": 8, "train.sample_every": 0}
+    brief = {"diffusion.prediction": "eps", "diffusion.schedule": schedule, "train.steps": steps}
+    model = ddpm.train("quickstart", tmp_path, overrides=small | brief)
+    default, ddim = (ddpm.sample(model, 256, sampler) for sampler in (None, "ddim"))
+    assert (default == 255).mean() < 1.3 * (ddim == 255).mean() and default.mean() == pytest.approx(ddim.mean(), abs=2)

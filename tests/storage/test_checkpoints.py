@@ -63,3 +63,18 @@ def test_no_model_there(tmp_path):
 def test_a_run_may_itself_be_called_checkpoints(tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "checkpoints")
     assert ddpm.load(run).digest() == ddpm.load(run / "checkpoints").digest() == ddpm.load(tiny_run).digest()
+
+
+def test_a_change_to_what_the_weights_mean_is_noticed(run):
+    path = run / "checkpoints" / "step-00000006" / "checkpoint.json"
+    path.write_text(path.read_text().replace('"timesteps": 1000', '"timesteps": 3000'))
+    with pytest.raises(ddpm.UserError, match="not those that it was trained with"):
+        ddpm.load(path.parent)
+
+
+def test_a_later_releases_settings_are_not_taken_for_damage(run, tiny_data):
+    path = run / "checkpoints" / "step-00000006" / "checkpoint.json"
+    path.write_text(path.read_text().replace('"train": {', '"train": {"new_setting": 1,'))
+    with pytest.raises(ddpm.UserError, match="later release"):
+        ddpm.train(tiny_config(), run, data=tiny_data)
+    assert "new_setting" in path.read_text()

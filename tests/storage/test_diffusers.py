@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 import zipfile
 
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 from support import HUB_MODEL, assert_close, normal, run_command, shared
 
 import ddpm
+from ddpm.diffusion.schedule import Schedule
 from ddpm.nn.derived import DerivedWeights
 from ddpm.storage import torch_files
+from ddpm.storage.diffusers_config import SCHEDULER_CLASSES, to_config
 
 
 @pytest.mark.parametrize(
@@ -23,6 +26,11 @@ from ddpm.storage import torch_files
         ({}, {"beta_schedule": "sigmoid"}, "beta_schedule"),
         ({}, {"trained_betas": [0.1] * 1000}, "trained_betas"),
         ({}, {"variance_type": "learned"}, "variance_type"),
+        ({}, {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 1.0}, "scheduler"),
+        ({}, {"_class_name": "EDMEulerScheduler"}, "scheduler"),
+        ({}, {"_class_name": "UniPCMultistepScheduler", "use_flow_sigmas": True}, "use_flow_sigmas"),
+        ({}, {"snr_shift_scale": 3.0}, "snr_shift_scale"),
+        ({"rotary_embedding": True}, {}, "rotary_embedding"),
     ],
 )
 def test_what_we_cannot_represent_is_refused_by_name(tmp_path, unet, scheduler, setting):
@@ -30,6 +38,39 @@ def test_what_we_cannot_represent_is_refused_by_name(tmp_path, unet, scheduler, 
     (tmp_path / "scheduler_config.json").write_text(json.dumps(scheduler))
     with pytest.raises(ddpm.UserError, match=f"its {setting} is"):
         ddpm.load(tmp_path)
+
+
+def test_a_training_checkpoint_gives_the_weights_that_were_asked_for(tiny_run, tmp_path):
+    models = {weights: ddpm.load(tiny_run, weights) for weights in ("ema", "raw")}
+    for weights, model in models.items():
+        ddpm.export(model, tmp_path / weights, "diffusers")
+    checkpoint = tmp_path / "raw" / "checkpoint-500"
+    shutil.copytree(tmp_path / "raw" / "unet", checkpoint / "unet")
+    config = shutil.copytree(tmp_path / "ema" / "unet", checkpoint / "unet_ema") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"decay": 0.9999, "optimization_step": 500}))
+    for weights, model in models.items():
+        loaded = ddpm.load(checkpoint, weights)
+        assert loaded.origin.weights == weights
+        np.testing.assert_equal(loaded.get_weights(), model.get_weights())
+
+
+def test_another_size_than_the_models_own_is_remarked_on(tiny_run, tmp_path, capsys):
+    ddpm.export(ddpm.load(tiny_run), tmp_path, "diffusers")
+    for source in (tiny_run, tmp_path):
+        assert ddpm.load(source, image_size=8) and not capsys.readouterr().err
+        assert ddpm.load(source, image_size=32).config.data.shape == (32, 32, 3)
+        assert "trained on 8x8 images. At 32x32" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name for name in SCHEDULER_CLASSES if name != "DPMSolverSDEScheduler"]
+)  # needs torchsde
+def test_each_accepted_scheduler_has_the_noise_levels_that_we_read(name):
+    theirs = getattr(pytest.importorskip("diffusers"), name)()
+    for settings in (json.loads(theirs.to_json_string()), {"_class_name": name}):
+        config = to_config("a pipeline", {"sample_size": 32}, settings)
+        np.testing.assert_allclose(Schedule(config.diffusion).alpha_bar, theirs.alphas_cumprod, atol=1e-5)
 
 
 def test_a_pickle_that_holds_more_than_weights_is_refused(tmp_path):

@@ -3,19 +3,32 @@
 import shutil
 
 import numpy as np
+import pytest
 from support import ROOT, assert_close
 
 import ddpm
 
-VERSION_1 = ROOT / "tests" / "stored" / "version_1"
+STORED = ROOT / "tests" / "stored"
 
 
-def test_a_version_1_checkpoint_and_plan_give_what_they_gave():
-    model, expected = ddpm.load(VERSION_1), np.load(VERSION_1 / "expected.npz")
+@pytest.mark.parametrize("name", ["version_1", "version_2"])
+def test_a_checkpoint_and_plan_give_what_they_gave(name):
+    model, expected = ddpm.load(STORED / name), np.load(STORED / name / "expected.npz")
     assert_close(model.unet(expected["x"], [3, 700]), expected["output"], 1e-5)
-    np.testing.assert_allclose(ddpm.sample(model, 2, VERSION_1 / "plan.json"), expected["samples"].astype(int), atol=1)
+    np.testing.assert_allclose(
+        ddpm.sample(model, 2, STORED / name / "plan.json"), expected["samples"].astype(int), atol=1
+    )
 
 
-def test_a_version_1_run_resumes(tmp_path):
-    run = shutil.copytree(VERSION_1, tmp_path / "run")
+@pytest.mark.parametrize("name", ["version_1", "version_2"])
+def test_a_run_resumes(tmp_path, name):
+    run = shutil.copytree(STORED / name, tmp_path / "run")
     assert ddpm.train(ddpm.load(run).config, run, overrides={"train.steps": 21}).origin.step == 21
+
+
+def test_a_version_1_run_resumes_with_its_own_class_numbers_and_colours(tmp_path, monkeypatch):
+    """It numbered its classes 10, 2 and ignored the pictures' Display P3 profiles."""
+    monkeypatch.chdir(shutil.copytree(STORED / "version_1_classes", tmp_path / "copy"))
+    model = ddpm.train("config.yaml", "run", overrides={"train.steps": 3})
+    assert (model.origin.step, model.config.model.classes) == (3, ("10", "2"))
+    assert not ddpm.evaluate(model, "loss")["notes"]

@@ -12,9 +12,9 @@ import pytest
 from support import command, final_state, tiny_config, write_config
 
 import ddpm
-from ddpm import files
+from ddpm import files, lease
 from ddpm.storage import checkpoints
-from ddpm.training import lease
+from ddpm.training.workdir import LEASE, sole_trainer
 
 EVERY_STEP = {"train.checkpoint_secs": 0, "train.summary_every": 1, "train.steps": 1_000_000}
 
@@ -52,7 +52,7 @@ def test_a_signal_saves_and_a_second_trainer_is_refused(tiny_data, tmp_path, num
     assert said.endswith(f"resume from step {newest_step(workdir):,}.\n") and "Traceback" not in said
 
 
-@pytest.mark.parametrize("failing_write", range(4))
+@pytest.mark.parametrize("failing_write", range(5))
 def test_a_full_disk_leaves_the_last_checkpoint(tiny_run, tiny_data, tmp_path, monkeypatch, failing_write):
     workdir, writes = shutil.copytree(tiny_run, tmp_path / "run"), iter(range(9))
 
@@ -71,10 +71,10 @@ def test_a_full_disk_leaves_the_last_checkpoint(tiny_run, tiny_data, tmp_path, m
 def test_at_a_url_a_live_trainer_is_told_from_a_dead_one(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "HEARTBEAT_SECS", 0.3)
     url = f"file://{tmp_path}"  # TensorFlow 2.19's ram:// can't overwrite a file
-    files.write(f"{url}/{lease.NAME}", b"left by a killed trainer")
-    with lease.sole_trainer(url), pytest.raises(ddpm.UserError, match="Another trainer"):
-        lease.sole_trainer(url).__enter__()
-    assert not files.exists(f"{url}/{lease.NAME}")
+    files.write(f"{url}/{LEASE}", b"left by a killed trainer")
+    with sole_trainer(url), pytest.raises(ddpm.UserError, match="Another trainer"):
+        sole_trainer(url).__enter__()
+    assert not files.exists(f"{url}/{LEASE}")
 
 
 @pytest.mark.slow

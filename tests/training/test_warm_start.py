@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-from support import final_state, tiny_config
+from support import assert_close, final_state, normal, random_model, tiny_config
 
 import ddpm
-from ddpm.training.warm_start import inherit
+from ddpm.storage.stored import Stored
+from ddpm.training.warm_start import inherit, warm_start
 
 # The first step of a warm-up has a rate of zero, so it leaves the weights as they were loaded.
 ONE_IDLE_STEP = {"train.steps": 1, "train.warmup_steps": 9, "train.batch_size": 2, "train.sample_every": 0}
@@ -54,3 +55,15 @@ def test_an_exports_folder_is_no_workdir(tiny_run, tiny_data, tmp_path):
     ddpm.export(ddpm.load(tiny_run), tmp_path)
     with pytest.raises(ddpm.UserError, match="holds a model, not a run"):
         ddpm.train("finetune", tmp_path, data=tiny_data, init_from=tmp_path)
+
+
+@pytest.mark.parametrize("label_dropout", [0.1, 0])
+def test_a_model_that_gives_up_its_classes_starts_as_it_was_with_no_label(label_dropout):
+    source = random_model(
+        tiny_config({"model.conditional": True, "model.classes": ["a"], "train.label_dropout": label_dropout})
+    )
+    weights = {name: weight.numpy() for name, weight in source.unet.named_weights().items()}
+    model, x = random_model(tiny_config()), normal(2, 8, 8, 3)
+    warm_start(model, Stored(source.config, weights, source.origin))
+    labels = None if label_dropout else [0, 0]  # one that never saw an unlabelled image starts as its average class
+    assert_close(model.unet(x, [3, 700]), source.unet(x, [3, 700], labels=labels).numpy(), 1e-5)

@@ -6,6 +6,8 @@ Input images are files, data sources, Pillow images or uint8 arrays. Results are
 
 from __future__ import annotations
 
+import contextlib
+import zlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,8 +53,8 @@ def vary(
     edit = _Edit(model, num, seed, labels, guidance, out, overwrite)
     start = max(1, round(strength * model.schedule.timesteps) - 1)
     plan = make_plan(model, sampler, steps, guidance=edit.guidance, start=start)
-    x0 = edit.repeated(_read(model, images))
-    return edit.finish(plan, edit.noised(x0, plan, np.arange(len(x0))))
+    x0 = edit.repeated(edit.read(images)[0])
+    return edit.finish(plan, edit.noised(x0, plan, edit.noise_numbers))
 
 
 def inpaint(
@@ -70,19 +72,29 @@ def inpaint(
     overwrite: bool = False,
 ) -> np.ndarray:
     """`num` versions of each image, painted anew where `mask` is white or true. There is one mask, or one an image."""
-    from ddpm.data.inputs import read_inputs
+    from ddpm.data.inputs import listed, read_inputs
     from ddpm.sampling.choosing import checked_guidance
     from ddpm.sampling.editing import repainting
 
     edit = _Edit(model, num, seed, labels, guidance, out, overwrite)
     steps = _steps(model, steps, INPAINTING_STEPS)
     check_whole("visits", visits, 1, MAX_VISITS)
-    x0, greys = _read(model, images), read_inputs(mask, Target(model.config.data.image_size, 1))
+    x0, sizes = edit.read(images)
+    masks = listed(mask)
+    edit.inputs += masks
+    greys, mask_sizes = read_inputs(masks, Target(model.config.data.image_size, 1, colour_profiles=False))
     if np.mean((greys > 24) & (greys < 232)) > 0.5:
         raise UserError("The mask is mostly grey or coloured. Make it white where the model should paint, else black.")
     free = greys >= MASK_THRESHOLD
     if len(free) not in (1, len(x0)):
         raise UserError(f"There are {len(free)} masks for {len(x0)} images. Give one mask, or one for each image.")
+    for size, mask_size in zip(sizes, np.broadcast_to(mask_sizes, sizes.shape), strict=True):
+        # The smaller of the two may have had each side rounded to a whole pixel.
+        if abs(np.log(size[0] / size[1] * mask_size[1] / mask_size[0])) > max(0.01, 1 / min(*size, *mask_size)):
+            raise UserError(
+                f"The mask is {mask_size[0]}x{mask_size[1]} and its image is {size[0]}x{size[1]}, so they would be "
+                "cropped differently. Give a mask with the image's proportions."
+            )
     if not free.any() or free.all():
         raise UserError(
             f"The mask is all {'white' if free.any() else 'black'} once cropped and resized like the image. Make it "
@@ -111,7 +123,7 @@ def interpolate(
 
     check_whole("num", num, 2, MAX_SAMPLES)
     edit = _Edit(model, num, seed, labels, 1.0, out, overwrite)
-    ends, shares = _read(model, [first, second]), np.linspace(0, 1, num, dtype=np.float32)
+    ends, shares = edit.read([first, second])[0], np.linspace(0, 1, num, dtype=np.float32)
     if len(ends) != 2:
         raise UserError(f"Interpolation takes two images, not {len(ends)}.")
     if edit.labels is not None and len(edit.labels) > 1:
@@ -124,7 +136,7 @@ def interpolate(
     check_whole("time", time, 1, model.schedule.timesteps - 1)
     plan = make_plan(model, "ancestral", _steps(model, steps, 100), "uniform", 1.0, start=time)
     mixed = x0 + np.multiply.outer(shares, ends[1] - ends[0])
-    return edit.finish(plan, edit.noised(mixed, plan, np.zeros(num, int)), shared_rows=len(plan))
+    return edit.finish(plan, edit.noised(mixed, plan, np.full(num, edit.noise_numbers[0])), shared_rows=len(plan))
 
 
 def invert(
@@ -140,7 +152,7 @@ def invert(
     from ddpm.sampling.steering import choose_labels
 
     check_model(model)
-    x0, steps = _read(model, images), _steps(model, steps, INVERSION_STEPS)
+    x0, steps = _read(model, images)[0], _steps(model, steps, INVERSION_STEPS)
     return _invert(model, x0, steps, choose_labels(model, labels), checked_guidance(model, guidance))
 
 
@@ -161,9 +173,8 @@ class _Edit:
         check_whole("num", num, 1, MAX_SAMPLES)
         check_seed(seed)
         self.model, self.num, self.seed = model, num, seed
+        self.overwrite, self.inputs = overwrite, list[object](model.sources())
         self.path = None if out is None else files.normalise(out)
-        if self.path is not None:
-            writing.check_output(self.path, overwrite)
         # The input's class is not known, so without a label the model works as one that has no classes.
         classes = model.config.model.classes
         self.labels = None if labels is None else class_numbers(classes, labels)
@@ -173,17 +184,29 @@ class _Edit:
             raise UserError("--guidance steers toward a class. Give --label too.")
         self.guidance = 1.0 if classes and labels is None else guidance
 
-    def repeated(self, images: np.ndarray) -> np.ndarray:
-        from ddpm.data.inputs import check_fits_in_memory
+    def read(self, images: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        """The images as x0, and their own sizes.
 
-        count, shape = len(images) * self.num, images.shape[1:]
-        check_fits_in_memory(count, shape)
+        Each result's noise depends on its image as well as on the seed. Otherwise an image that was sampled or edited
+        with the same seed would get the very noise that it was made from, which distorts it.
+        """
+        from ddpm.data.inputs import check_fits_in_memory, listed
+
+        given = listed(images)
+        self.inputs += given
+        x0, sizes = _read(self.model, given)
+        check_fits_in_memory(len(x0) * self.num, x0.shape[1:])
+        checksums = np.array([zlib.crc32(image.tobytes(), place) for place, image in enumerate(x0)])
+        self.noise_numbers = np.add.outer(checksums, np.arange(self.num)).ravel() % 2**31
+        return x0, sizes
+
+    def repeated(self, images: np.ndarray) -> np.ndarray:
         if self.path is not None:
-            writing.check_size(self.path, count, shape)
+            writing.check_size(self.path, len(images) * self.num, images.shape[1:])
         return np.repeat(images, self.num, axis=0)
 
     def noised(self, x0: np.ndarray, plan: Plan, examples: np.ndarray) -> np.ndarray:
-        """x at the plan's first time. The noise is not that of `sample`, from which the image may have come."""
+        """x at the plan's first time."""
         from ddpm import randomness
         from ddpm.diffusion.process import add_noise
 
@@ -199,18 +222,26 @@ class _Edit:
 
         count = len(steering["known"] if start is None else start)
         labels = None if self.labels is None else np.repeat(self.labels, self.num)  # in turn over the input images
-        batches = generate(self.model, plan, count, self.seed, start, steering=Steering(labels, **steering))
-        images = np.concatenate([to_pixels(batch) for batch in batches])
-        if self.path is not None and is_chief(self.model.distribute_strategy):
-            writing.write_images(self.path, [images], count, columns=self.num if self.num > 1 else None)
+        steered = Steering(labels, noise_numbers=self.noise_numbers, **steering)
+        path, chief = self.path, is_chief(self.model.distribute_strategy)
+        with (
+            contextlib.nullcontext()
+            if path is None
+            else writing.claimed(path, count, self.overwrite, self.inputs, chief)
+        ):
+            batches = generate(self.model, plan, count, self.seed, start, steering=steered)
+            images = np.concatenate([to_pixels(batch) for batch in batches])
+            if path is not None and chief:
+                writing.write_images(path, [images], count, columns=self.num if self.num > 1 else None)
         return images
 
 
-def _read(model: DiffusionModel, images: Inputs) -> np.ndarray:
+def _read(model: DiffusionModel, images: Inputs) -> tuple[np.ndarray, np.ndarray]:
     from ddpm.data.inputs import read_inputs
     from ddpm.diffusion.process import from_pixels
 
-    return from_pixels(read_inputs(images, Target(model.config.data.image_size, model.config.data.channels))).numpy()
+    pixels, sizes = read_inputs(images, Target(model.config.data.image_size, model.config.data.channels))
+    return from_pixels(pixels).numpy(), sizes
 
 
 def _steps(model: DiffusionModel, steps: int | None, default: int) -> int:
@@ -222,9 +253,10 @@ def _steps(model: DiffusionModel, steps: int | None, default: int) -> int:
 def _invert(
     model: DiffusionModel, x0: np.ndarray, steps: int, labels: np.ndarray | None, guidance: float
 ) -> np.ndarray:
+    from ddpm.sampling.choosing import kept_in_range
     from ddpm.sampling.editing import inversion
     from ddpm.sampling.executor import run_from
     from ddpm.sampling.steering import Steering
 
     plan, x = inversion(model.schedule, steps, guidance), np.float32(model.schedule.signal[0]) * x0
-    return run_from(model, plan, x, 0, Steering(labels))
+    return run_from(model, kept_in_range(model, plan), x, 0, Steering(labels))

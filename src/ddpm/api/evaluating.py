@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ddpm import files, progress
+from ddpm import files, outputs, progress
 from ddpm.api import models
-from ddpm.api.data import Images, image_target, source_name
+from ddpm.api.data import Images, image_target
 from ddpm.config import Config, load_config
 from ddpm.config.schema import SAMPLER_SETTINGS
 from ddpm.errors import NumericalError, UserError
@@ -49,23 +49,30 @@ def evaluate(
     if model is not None and (image_size is not None or strategy not in (None, model.distribute_strategy)):
         raise UserError("A model keeps the image_size and strategy that it was loaded with. Give them to ddpm.load.")
     config = with_settings(Config() if model is None else model.config, metrics, settings)
+    inputs = [reference, samples, validation, config.evaluate.features, config.evaluate.sampler]
+    inputs += model.sources() if model else []
     if out is not None:
         if os.fspath(out).lower().endswith(".json"):
             raise UserError("--out names a folder. For the results as one file, redirect the output of --json.")
+        outputs.check_apart(files.normalise(out), inputs, may_hold=True)  # it writes only in a folder of its own there
         files.check_writable(files.normalise(out))
     if save_stats is not None:
-        files.check_output(files.normalise(save_stats), overwrite)
+        outputs.check_apart(files.normalise(save_stats), inputs)
+        outputs.check(files.normalise(save_stats), overwrite)
 
     strategy = model.distribute_strategy if model else strategy or models.strategy()
     if samples is not None:
         from ddpm.data.opening import load_images
 
-        images = load_images(source_name(samples), image_target(image_size, None))
+        images = load_images(samples, image_target(image_size, None))
         shape = {"data.image_size": images.shape[:2], "data.channels": images.shape[2]}
         config = load_config(config, shape | {"evaluate.num": settings.get("num") or images.count})
     evaluator = _evaluator(strategy, config, reference, validation)
     if save_stats is not None:
-        evaluator.save_statistics(files.normalise(save_stats))
+        from ddpm.distribute import is_chief
+
+        with outputs.claimed(files.normalise(save_stats), overwrite, [], writes=is_chief(strategy)):
+            evaluator.save_statistics(files.normalise(save_stats))
     folder = None if out is None else files.normalise(out)
     if model:
         return evaluator.evaluate(model, folder, again=overwrite).as_dict()
@@ -94,6 +101,8 @@ def watch(
     files.check_writable(folder)
     evaluator = None
     for model in each_checkpoint(run, weights, strategy):
+        if evaluator is None:
+            outputs.check_apart(folder, [reference, validation, *model.sources()], may_hold=True)
         if batch_size is not None:
             model.config = load_config(model.config, {"sample.batch_size": batch_size})
         evaluator = evaluator or _evaluator(
@@ -126,5 +135,4 @@ def _evaluator(strategy: Strategy, config: Config, reference: Images | None, val
     from ddpm.evaluation.evaluator import Evaluator
     from ddpm.evaluation.references import load_references
 
-    real, held_out = (None if path is None else source_name(path) for path in (reference, validation))
-    return Evaluator(strategy, config, *load_references(config, real, held_out))
+    return Evaluator(strategy, config, *load_references(config, reference, validation))

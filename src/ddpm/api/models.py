@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import reprlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ddpm import files
+from ddpm import files, progress
 from ddpm import tpu as tpus
 from ddpm.config import load_config
 from ddpm.errors import UserError, check_whole
@@ -57,8 +58,15 @@ def load(
     from ddpm.storage import loading
 
     stored = loading.read(source, weights, image_size)
-    given = {"model.precision": precision, "sample.batch_size": batch_size}
+    given: dict[str, Any] = {"model.precision": precision, "sample.batch_size": batch_size}
+    given["data.image_size"], own_size = image_size, stored.config.data.image_size
     stored.config = load_config(stored.config, {key: value for key, value in given.items() if value is not None})
+    if stored.config.data.image_size != own_size:
+        stored.origin = dataclasses.replace(stored.origin, data_digest=None)  # it holds at one size only
+        progress.say(
+            "This model was trained on {}x{} images. At {}x{} it draws fragments or textures at that scale, not "
+            "resized pictures.".format(*own_size, *stored.config.data.image_size)
+        )
     return loading.build(stored, strategy)
 
 

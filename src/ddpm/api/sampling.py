@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ddpm import files
+from ddpm import files, outputs
 from ddpm.api.models import check_model
 from ddpm.config.schema import MAX_SAMPLES
 from ddpm.errors import UserError, check_seed, check_whole
 from ddpm.images import writing
-from ddpm.labels import Labels
+from ddpm.labels import Labelled, Labels
 
 if TYPE_CHECKING:
     from ddpm.model import DiffusionModel
@@ -92,19 +92,18 @@ def save_samples(
     from ddpm.sampling.executor import stored_samples
 
     path, job = files.normalise(out), _job(model, num, seed, sampler, steps, grid, labels, guidance, share_until)
-    writing.check_output(path, overwrite)
     if frames is None and writing.output_kind(path) == ".gif":
         frames = min(GIF_FRAMES, len(job.plan))
     writing.check_size(path, num * (frames or 1), model.config.data.shape)
     numbers, chief = job.steering.labels, is_chief(model.distribute_strategy)
     turn = 0 if numbers is None else len(numbers)
-    each_label = None if numbers is None else np.resize(numbers, num)
-    if frames is not None:
-        pictures = _progression(model, job, num, frames, seed)
-        if chief:
-            writing.write_progression(path, pictures, each_label)
-        return
-    with Workspace(model.distribute_strategy) as space:
+    each_label = None if numbers is None else Labelled(np.resize(numbers, num), model.config.model.classes)
+    with writing.claimed(path, num, overwrite, model.sources(), chief), Workspace(model.distribute_strategy) as space:
+        if frames is not None:
+            pictures = _progression(model, job, num, frames, seed)
+            if chief:
+                writing.write_progression(path, pictures, each_label)
+            return
         samples = stored_samples(space, model, job.plan, num, seed, job.steering)
         if chief:  # whole turns of the labels make a column for each
             writing.write_images(path, samples.chunks(), num, each_label, turn if turn > 1 and not num % turn else None)
@@ -127,9 +126,11 @@ def calibrate(
     check_model(model)
     check_calibration(path, steps, overwrite)
     check_seed(seed)
-    plan, report = calibration.calibrate(model, steps, seed, guidance)
-    if is_chief(model.distribute_strategy):
-        plan_files.write(path, plan, model, report)
+    chief = is_chief(model.distribute_strategy)
+    with outputs.claimed(path, overwrite, model.sources(), writes=chief):
+        plan, report = calibration.calibrate(model, steps, seed, guidance)
+        if chief:
+            plan_files.write(path, plan, model, report)
     return report
 
 
@@ -137,7 +138,7 @@ def check_calibration(path: str, steps: int, overwrite: bool) -> None:
     check_whole("steps", steps, 1, MAX_CALIBRATED_STEPS)
     if not path.lower().endswith(".json"):
         raise UserError(f"--out must be a .json file, not '{path}'.")
-    files.check_output(path, overwrite)
+    outputs.check(path, overwrite)
 
 
 def _job(

@@ -10,11 +10,10 @@ import numpy as np
 
 from ddpm import files, progress
 from ddpm.api import models
-from ddpm.api.data import Images, source_name
+from ddpm.api.data import Images
 from ddpm.config import Config, load_config
 from ddpm.config.reading import ConfigSource, Overrides
 from ddpm.errors import UserError
-from ddpm.images.reading import Target
 
 if TYPE_CHECKING:
     from ddpm.distribute import Strategy
@@ -34,23 +33,26 @@ def train(
     """Train, or resume the run in `workdir`, and return the model with its averaged weights."""
     settings, workdir = plan_run(config, workdir, data, overrides)
     strategy = strategy or models.strategy()
-    from ddpm.data.opening import load_images, located
+    from ddpm.data.opening import located, training_images
     from ddpm.distribute import is_chief
     from ddpm.storage import checkpoints, loading
+    from ddpm.training import resuming
+    from ddpm.training import workdir as folder
     from ddpm.training.evaluating import make_evaluator
     from ddpm.training.gradients import check_batch
-    from ddpm.training.lease import sole_trainer
     from ddpm.training.trainer import Trainer
     from ddpm.training.warm_start import inherit
 
-    if loading.is_foreign(workdir) or checkpoints.is_checkpoint(workdir):
-        raise UserError(f"{workdir} holds a model, not a run. Give it as --init_from, with another --workdir.")
-    if outer := checkpoints.enclosing_run(workdir):
-        raise UserError(f"{workdir} holds the checkpoints of a run. To resume that, give --workdir {outer}.")
+    array = data if isinstance(data, np.ndarray) else None
+    folder.check(workdir, [settings.data.source if array is None else None, settings.data.validation])
     initial, origin = None, None if init_from is None else files.normalise(init_from)
     origin = files.absolute(origin) if origin and files.exists(origin) else origin
-    if (init_from is not None or settings.train.fine_tune) and (earlier := checkpoints.finished(workdir)):
-        settings = inherit(settings, checkpoints.use_newest(earlier, lambda found: found.config))
+    stored = None
+    if earlier := checkpoints.finished(workdir):
+        stored = checkpoints.use_newest(earlier, lambda found: found.config, quietly=True)
+        settings = resuming.read_as_before(settings, stored)
+        if init_from is not None or settings.train.fine_tune:
+            settings = inherit(settings, stored)
     elif init_from is not None:
         sized = "image_size" in settings.data.model_fields_set
         initial = loading.read(init_from, image_size=settings.data.image_size if sized else None)
@@ -63,15 +65,17 @@ def train(
     settings = load_config(settings, {key: located(path) for key, path in paths.items() if path})
     if settings.data.tfds_dir:
         settings = load_config(settings, {"data.tfds_dir": files.absolute(files.normalise(settings.data.tfds_dir))})
-    target = Target(settings.data.image_size, settings.data.channels)
-    images = load_images(str(settings.data.source), target, settings.data.split, settings.data.tfds_dir)
+    images = training_images(settings.data, array)
     progress.say(f"Data: {images.summary()}")
-    if settings.model.conditional and not settings.model.classes and images.labels is not None:
-        present = [images.classes[number] for number in np.unique(images.labels)]
-        settings = load_config(settings, {"model.classes": present})
-    with sole_trainer(workdir) if is_chief(strategy) else contextlib.nullcontext():
+    if array is not None:
+        settings = load_config(settings, {"data.source": folder.array_path(workdir, array)})
+    settings = resuming.with_classes(settings, images, stored)
+    with folder.sole_trainer(workdir) if is_chief(strategy) else contextlib.nullcontext():
         evaluator = make_evaluator(settings, images, strategy)
-        return Trainer(settings, images, workdir, strategy, evaluator, origin, initial).train(profile)
+        trainer = Trainer(settings, images, workdir, strategy, evaluator, origin, initial)
+        if array is not None and is_chief(strategy):
+            folder.keep_array(str(settings.data.source), array)
+        return trainer.train(profile)
 
 
 def plan_run(
@@ -79,9 +83,9 @@ def plan_run(
 ) -> tuple[Config, str]:
     """A training run's checked settings and its folder."""
     settings = load_config(config, overrides)
-    if data is not None:
-        settings = load_config(settings, {"data.source": source_name(data)})
-    if not settings.data.source:
+    if data is not None and not isinstance(data, np.ndarray):
+        settings = load_config(settings, {"data.source": files.normalise(data)})
+    if not settings.data.source and not isinstance(data, np.ndarray):
         raise UserError("There are no images to train on. Give --data, or set data.source.")
     if workdir is None:
         if isinstance(config, Config | dict):
@@ -89,10 +93,5 @@ def plan_run(
         workdir = os.path.join("runs", os.path.splitext(os.path.basename(config))[0])
     if not (folder := files.normalise(workdir)):
         raise UserError("--workdir is empty. Name a folder, or leave the flag out.")
-    source = files.normalise(settings.data.source)
-    if files.is_folder(source) and f"{files.absolute(folder)}/".startswith(f"{files.absolute(source)}/"):
-        raise UserError(
-            f"The run's pictures in {folder} would join its own data. Choose a --workdir outside '{source}'."
-        )
     files.check_writable(folder)
     return settings, folder

@@ -52,7 +52,7 @@ def define_devices(options: Options) -> None:
 
 def define_model(options: Options) -> None:
     options.text("ckpt", "A run folder, a checkpoint, an export, a TF1 checkpoint, a diffusers folder or a Hub id.")
-    options.text("weights", "ema or raw. A diffusers model has only one set.", "ema")
+    options.text("weights", "ema or raw. A published diffusers model has only one set.", "ema")
     options.text("image_size", "One side, or HEIGHTxWIDTH, in place of the size that the model records, if any.")
     options.text("precision", "float32 or bfloat16. Default: the model's own.")
     options.whole("batch_size", "The most images a replica takes at once. Lower it if memory runs out.")
@@ -77,7 +77,7 @@ def define_seed(options: Options, default: int | None = 0) -> None:
 
 def define_pictures(options: Options, default: str) -> None:
     options.text("out", "A .png grid, a .gif, an .npz file or a folder.", default)
-    options.switch("overwrite", "Replace the output. In a folder, that is 000000.png and those numbered on from it.")
+    options.switch("overwrite", "Replace the output. In a folder, that is the numbered images that ddpm wrote.")
 
 
 def define_overwrite(options: Options) -> None:

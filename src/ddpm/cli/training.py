@@ -35,7 +35,7 @@ class Prepare(Command):
         options.text("data", "A folder, zip, array file, TFRecords or tensorflow-datasets name.")
         options.text("image_size", "One side, or HEIGHTxWIDTH. Default: the images' own size.")
         options.whole("channels", "1 for grey, 3 for colour. Default: an array's own, or 3.")
-        options.text("split", "Which split to read, if the source has splits.", "train")
+        options.text("split", "Which split to read, if the source has splits, or `all` for a whole folder.", "train")
         options.text("tfds_dir", "The tensorflow-datasets data folder.")
         options.text("out", "The .npz file to write. Without it there is only the report.")
         shared.define_overwrite(options)

@@ -1,9 +1,10 @@
 """From a YAML file and `key=value` overrides to a checked `Config`."""
 
 import copy
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 import pydantic
 import yaml
@@ -18,6 +19,20 @@ MAX_BYTES = 2**20
 SectionT = TypeVar("SectionT", bound=Section)
 ConfigSource = files.PathLike | Config | dict[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
+
+
+def _is_text(annotation: Any) -> bool:
+    return annotation is str or any(map(_is_text, get_args(annotation)))
+
+
+_TYPES = {
+    f"{section}.{name}": field.annotation
+    for section, value in Config()
+    if isinstance(value, Section)
+    for name, field in type(value).model_fields.items()
+}
+TEXT_SETTINGS = {key for key, annotation in _TYPES.items() if _is_text(annotation)}
+LIST_SETTINGS = {key for key, annotation in _TYPES.items() if get_origin(annotation) is tuple}
 
 
 class _Loader(yaml.SafeLoader):
@@ -99,9 +114,12 @@ def _read(path: str) -> dict[str, Any]:
     return {key: {} if value is None and key != "seed" else value for key, value in settings.items()}
 
 
-def _parse(text: bytes | str, origin: str) -> Any:
+def _parse(text: bytes | str, origin: str, key: str = "") -> Any:
+    """`key` is the setting that the text is the value of, if it isn't a whole file."""
     try:
-        return yaml.load(text, _Loader)
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        return root and loader.construct_document(_keeping_text(root, key))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         remedy = " Use spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -116,7 +134,28 @@ def _parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise UserError(f"--set takes key=value, as in --set train.steps=1000, not '{text}'.")
-    return key.strip(), _parse(value, f"--set {text}")
+    key, value = key.strip(), value.strip()
+    if key in TEXT_SETTINGS and key not in LIST_SETTINGS and value not in ("", "null") and value[0] not in "'\"":
+        return key, value
+    return key, _parse(value, f"--set {text}", key)
+
+
+def _keeping_text(node: yaml.Node, key: str) -> yaml.Node:
+    """Keep text settings as they were typed. YAML would read `2024.10`, `007` and `no` as other things."""
+    if isinstance(node, yaml.MappingNode) and "." not in key:
+        for name, value in node.value:
+            _keeping_text(value, f"{key}.{name.value}" if key else str(name.value))
+    elif key in TEXT_SETTINGS:
+        for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+            if isinstance(item, yaml.ScalarNode) and not (item is node and item.tag.endswith(":null")):
+                item.tag = "tag:yaml.org,2002:str"
+                end: Any = item.end_mark
+                if not item.style and re.match(r" #[^\s#]", str(end.buffer)[end.pointer : end.pointer + 3]):
+                    problem = (
+                        f"the # after '{item.value}' starts a comment. Quote the value, or put a space after the #"
+                    )
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=end)
+    return node
 
 
 def _unknown(key: str) -> str:

@@ -66,7 +66,7 @@ class DataConfig(Section):
     source: str | None = None
     """The images to train on: a path, or a tensorflow-datasets name."""
     split: str = "train"
-    """The split to train on, if the source has splits."""
+    """The split to train on, if the source has splits. `all` reads a folder whole, whatever its parts are called."""
     validation: str | None = None
     """Held-out images, for evaluation. Unset: `source`, if `validation_split` is set."""
     validation_split: str | None = None
@@ -77,6 +77,8 @@ class DataConfig(Section):
     """One side, or `[height, width]`. Images are resized and centre-cropped to it."""
     channels: Annotated[Count, Field(le=1024)] = 3
     """1 for grey, 3 for colour. Arrays may have any number."""
+    colour_profiles: bool = True
+    """Convert pictures that have a colour profile to sRGB. Turn it off where the stored numbers are measurements."""
     flip: bool = True
     """Mirror half of the training images left to right."""
 
@@ -227,7 +229,9 @@ class TrainConfig(Section):
     checkpoint_secs: Annotated[Number, Field(ge=0)] = 600
     """Seconds between checkpoints; there is also one at the end."""
     keep_checkpoints: Annotated[Count, Field(ge=2)] = 3
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints stay. One that ended a run always stays."""
+    keep_snapshots: Natural = 12
+    """How many sets of averaged weights stay, from ever wider steps: two each time the step count doubles."""
 
 
 class SampleConfig(Section):
@@ -240,7 +244,7 @@ class SampleConfig(Section):
     guidance: Guidance = 1
     """Classifier-free guidance: 0 ignores the label, 1 is the model as trained, and more follows the label harder."""
     clip: bool = True
-    """Whether `ancestral` and `ddim` clip each predicted image to [-1, 1] along the way."""
+    """Clip predicted images to [-1, 1] along the way: all for `ancestral` and `ddim`, and outliers for the others."""
     batch_size: Annotated[Count, Field(le=4096)] | None = None
     """The most images a replica takes at once in sampling and evaluation. Unset: what suits the device."""
 

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import gzip
+import io
 import math
 import os
 import re
@@ -19,10 +20,10 @@ from ddpm import files
 from ddpm.data.source import Chunk, Source, check_split, damaged
 from ddpm.errors import UserError
 from ddpm.images.reading import Target, fit_arrays
+from ddpm.labels import MAX_CLASSES
 
 CHUNK_BYTES = 2**23
 CHUNK_IMAGES = 256
-MAX_CLASSES = 100_000
 NPZ_KEYS = {"arr_0": "arr_1", "images": "labels", "x": "y"}
 IDX_IMAGES = re.compile(r"images[-.]idx3-ubyte(\.gz)?$")
 READ_ERRORS = (ValueError, EOFError, struct.error, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error)
@@ -78,7 +79,8 @@ class ArraySource(Source):
                     if chunk.dtype != np.uint8:
                         chunk = np.rint((chunk.astype(np.float32) - black) * (255 / (white - black))).astype(np.uint8)
                     own_labels = None if labels is None else labels[start : start + len(chunk)]
-                    yield Chunk(fit_arrays(to_nhwc(chunk), target), own_labels)
+                    chunk = to_nhwc(chunk)
+                    yield Chunk(fit_arrays(chunk, target), own_labels, own_sizes=[chunk.shape[1:3]] * len(chunk))
                     start += len(chunk)
         except READ_ERRORS as error:
             raise damaged(self.name, error) from None
@@ -114,8 +116,40 @@ class ArraySource(Source):
             labels = labels.argmax(axis=1)[:, None]
         if labels.shape[1] > 1 or not np.isin(labels, np.arange(MAX_CLASSES)).all():
             return None  # attributes, measurements or "unknown" marks: not classes
-        self.classes = [str(number) for number in range(int(labels.max()) + 1)]
+        if labels.max() >= len(self.classes):
+            self.classes = [str(number) for number in range(int(labels.max()) + 1)]
         return labels[:, 0].astype(np.int32)
+
+
+class _MemoryStream(Stream):
+    def __init__(self, array: np.ndarray) -> None:
+        super().__init__(io.BytesIO(), array.shape, array.dtype)
+        self._unread = array
+
+    def _next(self, rows: int) -> np.ndarray:
+        chunk, self._unread = self._unread[:rows], self._unread[rows:]
+        return chunk
+
+
+class MemorySource(ArraySource):
+    """An array that was given in Python."""
+
+    is_kept = False
+
+    def __init__(self, array: np.ndarray, split: str) -> None:
+        if array.dtype.hasobject:
+            raise UserError("Give the images as one array of numbers, all of one size, or as a folder of files.")
+        super().__init__("the given array", split)
+        self._array = array
+
+    def fingerprint(self) -> Any:
+        return None
+
+    def open_images(self) -> contextlib.AbstractContextManager[Stream]:
+        return contextlib.nullcontext(_MemoryStream(self._array))
+
+    def read_labels(self) -> None:
+        return None
 
 
 class NpySource(ArraySource):
@@ -154,6 +188,9 @@ class NpzSource(ArraySource):
             )
             if name is None:
                 return None
+            if "classes.npy" in archive.namelist():
+                with archive.open("classes.npy") as member:
+                    self.classes = _npy_stream(member).whole().ravel().astype(str).tolist()
             with archive.open(name) as member:
                 return _npy_stream(member).whole()
 

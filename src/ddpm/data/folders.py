@@ -1,18 +1,17 @@
 """Image files in a folder or a zip archive, nested to any depth."""
 
-import collections
 import functools
 import io
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from ddpm import files
-from ddpm.data.source import FILES_PER_CHUNK, Chunk, Encoded, Source, check_split, damaged, decode_chunk
-from ddpm.errors import UserError
+from ddpm.data import splits
+from ddpm.data.source import FILES_PER_CHUNK, Chunk, Encoded, Source, damaged, decode_chunk
 from ddpm.images.reading import Target, Unreadable, formats_by_extension
 
 LITTER = {
@@ -24,9 +23,6 @@ LITTER = {
     "$recycle.bin",
     "system volume information",
     "lost+found",
-}
-SPLIT_FOLDERS = {
-    name: name.removesuffix("ing") for name in ["train", "training", "test", "testing", "val", "valid", "validation"]
 }
 # Pillow would open only the thumbnail inside some camera raw files.
 RAW_PHOTOS = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
@@ -47,17 +43,11 @@ def looks_like_image(name: str) -> bool:
 class FileSource(Source):
     def decode(self, paths: Sequence[str], opener: Callable[[str], Any], target: Target) -> Iterator[Chunk]:
         """`paths` are sorted, relative and free of litter."""
-        if splits := _split_folders(paths):
-            strays = [path for path in paths if path not in splits and looks_like_image(path)]
-            if len(strays) > sum(map(looks_like_image, splits)):
-                raise UserError(
-                    f"'{self.name}' has splits, as in {os.path.dirname(min(splits))!r}, but most of its images are in "
-                    f"none, such as {strays[0]!r}. Give the subfolder that you mean, or rename those of the splits."
-                )
-            check_split(self.name, self.split, sorted({*splits.values()}), " Or give that split's own folder.")
-            yield Chunk([], None, [(path, "outside the folders of the splits") for path in strays])
-            self.has_splits, paths = True, [path for path in paths if splits.get(path) == self.split]
-        tops = _top_folders(paths)
+        folders = {path: tuple(path.lstrip("/").split("/")[:-1]) for path in paths}
+        chosen, strays, others = splits.select(self.name, self.split, folders, list(filter(looks_like_image, paths)))
+        yield Chunk([], None, [(path, "outside the folders of the splits") for path in strays])
+        self.has_splits, self.left_out = others is not None, [*self.left_out, *(others or ())]
+        paths, tops = list(chosen), _top_folders(chosen)
         self.count, self.classes = sum(map(looks_like_image, paths)), sorted({*tops.values()})
         numbers = {name: number for number, name in enumerate(self.classes)}
 
@@ -77,8 +67,10 @@ class FileSource(Source):
 
 
 class FolderSource(FileSource):
-    def __init__(self, path: str, split: str) -> None:
+    def __init__(self, path: str, split: str, validation: str | None = None) -> None:
+        """A `validation` folder that lies inside is left out."""
         super().__init__(path, split)
+        self._validation = validation if validation and not files.contains(validation, path) else None
         self._versions: dict[str, tuple[int, ...]] = {}
         self._closed: list[tuple[str, str]] = []
         # At a URL every file's status is a request of its own.
@@ -102,6 +94,9 @@ class FolderSource(FileSource):
         folder = os.path.join(self.name, relative) if relative else self.name
         real = folder if files.is_remote(folder) else os.path.realpath(folder)
         if real in ancestors:
+            return
+        if self._validation and files.contains(self._validation, folder):
+            self.left_out = [*self.left_out, f"the validation folder {relative!r}"]
             return
         try:
             paths = [os.path.join(relative, name) for name in files.names_in(folder) if not is_litter(name)]
@@ -141,25 +136,9 @@ def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         raise Unreadable(str(error)) from None
 
 
-def _split_folders(paths: Sequence[str]) -> dict[str, str]:
-    """Each file's split, at the first level where the folders of two splits stand side by side, if there is one."""
-    folders = {path: path.lower().lstrip("/").split("/")[:-1] for path in paths}
-    within = collections.defaultdict(set)
-    for own in {tuple(folders[path]) for path in paths if looks_like_image(path)}:
-        for depth, name in enumerate(own):
-            if name in SPLIT_FOLDERS:
-                within[own[:depth]].add(SPLIT_FOLDERS[name])
-    if not (depths := [len(parent) for parent, splits in within.items() if len(splits) > 1]):
-        return {}
-    level = min(depths)
-    names = {path: own[level] for path, own in folders.items() if len(own) > level}
-    return {path: SPLIT_FOLDERS[name] for path, name in names.items() if name in SPLIT_FOLDERS}
-
-
-def _top_folders(paths: Sequence[str]) -> dict[str, str]:
+def _top_folders(folders: Mapping[str, splits.Folders]) -> dict[str, str]:
     """Each file's folder at the first level that tells the images apart. Empty unless every image is in one."""
-    folders = {path: path.lstrip("/").split("/")[:-1] for path in paths}
-    of_images = [folders[path] for path in paths if looks_like_image(path)]
+    of_images = [own for path, own in folders.items() if looks_like_image(path)]
     shared = len(os.path.commonprefix(of_images))  # noqa: RUF071 (these are lists of names)
     if not all(len(own) > shared for own in of_images):
         return {}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -11,7 +11,7 @@ from ddpm import files, progress
 from ddpm.data.folders import looks_like_image
 from ddpm.data.opening import load_images
 from ddpm.errors import UserError
-from ddpm.images.reading import Target, Unreadable, decode, fit_arrays, from_pillow
+from ddpm.images.reading import Picture, Target, Unreadable, decode, fit_arrays, from_pillow
 
 MAX_VALUES = 2**28
 
@@ -19,13 +19,23 @@ Input: TypeAlias = files.PathLike | np.ndarray | Image.Image
 Inputs: TypeAlias = Input | Sequence[Input]
 
 
-def read_inputs(inputs: Inputs, target: Target) -> np.ndarray:
-    """uint8 NHWC from image files, data sources, Pillow images, or uint8 arrays that are HW, HWC or NHWC."""
-    items = [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray | Image.Image) else list(inputs)
-    batches = [_read(item, target) for item in items]
-    if not sum(map(len, batches)):
+class Read(NamedTuple):
+    pixels: np.ndarray
+    """uint8 NHWC."""
+    own_sizes: np.ndarray
+    """Each image's height and width before it was resized and cropped."""
+
+
+def listed(inputs: Inputs) -> list[Input]:
+    return [inputs] if isinstance(inputs, str | os.PathLike | np.ndarray | Image.Image) else list(inputs)
+
+
+def read_inputs(inputs: Inputs, target: Target) -> Read:
+    """Image files, data sources, Pillow images, or uint8 arrays that are HW, HWC or NHWC."""
+    batches = [_read(item, target) for item in listed(inputs)]
+    if not batches:
         raise UserError("There is no input image. Name one or more.")
-    return np.concatenate(batches)
+    return Read(*map(np.concatenate, zip(*batches, strict=True)))
 
 
 def check_fits_in_memory(count: int, shape: Sequence[int]) -> None:
@@ -33,10 +43,14 @@ def check_fits_in_memory(count: int, shape: Sequence[int]) -> None:
         raise UserError(f"{count:,} images are over the limit of {most:,} at once, at this size. Ask for fewer.")
 
 
-def _read(item: Input, target: Target) -> np.ndarray:
+def _one(picture: Picture) -> Read:
+    return Read(picture.pixels[None], np.array([picture.own_size]))
+
+
+def _read(item: Input, target: Target) -> Read:
     if isinstance(item, Image.Image):
         try:
-            item = from_pillow(item, target)
+            return _one(from_pillow(item, target))
         except Unreadable as error:
             raise UserError(f"Can't use this Pillow image: {error}. Convert it to 8 bits.") from None
     if not isinstance(item, str | os.PathLike):
@@ -46,17 +60,18 @@ def _read(item: Input, target: Target) -> np.ndarray:
             raise UserError(
                 f"An image must be a uint8 HW, HWC or NHWC array, not {array.dtype} of shape {array.shape}."
             )
-        return fit_arrays(array if array.ndim == 4 else np.atleast_3d(array)[None], target)
+        batch = array if array.ndim == 4 else np.atleast_3d(array)[None]
+        return Read(fit_arrays(batch, target), np.tile(batch.shape[1:3], (len(batch), 1)))
     path = files.normalise(item)
     if not looks_like_image(path) or files.is_folder(path):
         images = load_images(os.fspath(item), target)
         check_fits_in_memory(images.count, images.shape)
-        if images.skipped:
+        if images.skipped or images.left_out:
             progress.say(f"{images.name}: {images.summary()}")
-        return images.read(range(images.count))
+        return Read(images.read(range(images.count)), images.own_sizes)
     try:
         with files.reading(path) as file:
-            return decode(file, target)[None]
+            return _one(decode(file, target))
     except FileNotFoundError:
         raise UserError(f"There is no file '{path}'. Check the path.") from None
     except Unreadable as error:

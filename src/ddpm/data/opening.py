@@ -5,12 +5,16 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from ddpm import files
+from ddpm.config import DataConfig
 from ddpm.data import decoded
-from ddpm.data.arrays import IDX_IMAGES, IdxSource, NpySource, NpzSource
+from ddpm.data.arrays import IDX_IMAGES, IdxSource, MemorySource, NpySource, NpzSource
 from ddpm.data.folders import FolderSource, ZipSource, is_litter, looks_like_image
 from ddpm.data.records import RECORD_FILE, RecordSource
 from ddpm.data.source import Source
+from ddpm.data.splits import ALL, TRAIN
 from ddpm.errors import UserError, suggestion
 from ddpm.images.reading import Target
 from ddpm.runtime import on_this_machine, quiet_logging
@@ -19,28 +23,55 @@ PACKAGED = Path(__file__).with_name("packaged")
 BY_EXTENSION: dict[str, Callable[[str, str], Source]] = {".npz": NpzSource, ".npy": NpySource, ".zip": ZipSource}
 TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.-]+)?(:[\d.*]+)?")
 
+Images = files.PathLike | np.ndarray
+
 
 def load_images(
-    name: str, target: Target, split: str = "train", tfds_dir: str | None = None, or_whole: bool = False
+    images: Images,
+    target: Target,
+    split: str = TRAIN,
+    tfds_dir: str | None = None,
+    or_whole: bool = False,
+    validation: str | None = None,
 ) -> decoded.ImageSet:
-    """A source with no splits counts as its own "train", or with `or_whole` as any split."""
+    """A source with no splits counts as its own "train", or with `or_whole` as any split.
+
+    Whatever part of the source is also the `validation` set is left out.
+    """
     with on_this_machine(), quiet_logging():
-        images = decoded.load(open_source(name, split, tfds_dir), target)
-    if images.split is None and split != "train" and not or_whole:
-        raise UserError(f"'{name}' is not divided into splits, so it has no '{split}'. Leave the split out.")
-    return images
+        source = (
+            MemorySource(images, split)
+            if isinstance(images, np.ndarray)
+            else open_source(images, split, tfds_dir, validation)
+        )
+        found = decoded.load(source, target)
+    if found.split is None and split not in (TRAIN, ALL) and not or_whole:
+        raise UserError(f"'{source.name}' is not divided into splits, so it has no '{split}'. Leave the split out.")
+    return found
 
 
-def open_source(name: str, split: str = "train", tfds_dir: str | None = None) -> Source:
+def training_images(data: DataConfig, array: np.ndarray | None = None) -> decoded.ImageSet:
+    """The images that a run with these settings trains on. An `array` stands in for `data.source`."""
+    target = Target(data.image_size, data.channels, data.colour_profiles)
+    validation = data.validation and located(data.validation)
+    return load_images(
+        str(data.source) if array is None else array, target, data.split, data.tfds_dir, validation=validation
+    )
+
+
+def open_source(
+    source: files.PathLike, split: str = TRAIN, tfds_dir: str | None = None, validation: str | None = None
+) -> Source:
+    name = files.normalise(source)
     if name.startswith("packaged:"):
         return _packaged(name.removeprefix("packaged:"), split)
-    path = files.normalise(name)
+    path = files.absolute(name)
     if files.is_folder(path):
-        return _folder(files.absolute(path), split)
+        return _folder(path, split, validation)
     if files.exists(path):
-        return _file(files.absolute(path), split)
-    if "*" in path and (records := list(filter(RECORD_FILE.search, files.matching(files.absolute(path))))):
-        return RecordSource(files.absolute(path), split, records)
+        return _file(path, split)
+    if "*" in name and (records := list(filter(RECORD_FILE.search, files.matching(path)))):
+        return RecordSource(path, split, records, validation)
     if name.startswith("tfds:") or TFDS_NAME.fullmatch(name):
         from ddpm.data import tfds  # takes seconds to import
 
@@ -81,18 +112,18 @@ def _file(path: str, split: str) -> Source:
     raise UserError(f"'{path}' is not a set of images that can be read. {remedy}.")
 
 
-def _folder(path: str, split: str) -> Source:
+def _folder(path: str, split: str, validation: str | None) -> Source:
     names = [name for name in files.names_in(path) if not is_litter(name)]
     if {"dataset_info.json", "features.json"} <= set(names):
         from ddpm.data import tfds
 
         return tfds.by_folder(path, split)
     if records := [os.path.join(path, name) for name in names if RECORD_FILE.search(name)]:
-        return RecordSource(path, split, records)
+        return RecordSource(path, split, records, validation)
     if idx := [name for name in names if IDX_IMAGES.search(name)]:
         prefixes = ("t10k-", "test-") if split == "test" else (f"{split}-",)
         chosen = {name.removesuffix(".gz"): name for name in idx if any(prefix in name for prefix in prefixes)}
         if len(chosen) != 1:
             raise UserError(f"'{path}' has no single IDX file for the split '{split}'. Name one of {idx[:6]}.")
         return IdxSource(os.path.join(path, *chosen.values()), split, has_splits=True)
-    return FolderSource(path, split)
+    return FolderSource(path, split, validation)

@@ -1,5 +1,6 @@
 """StyleGAN's TFRecords, in which the paper read LSUN: `shape` (three int64) and `data` (raw uint8, CHW)."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ddpm import files
+from ddpm.data import splits
 from ddpm.data.source import Chunk, Source, damaged
 from ddpm.errors import UserError
 from ddpm.images.reading import Target, fit_arrays
@@ -18,10 +20,21 @@ FEATURES = {"shape": tf.io.FixedLenFeature([3], tf.int64), "data": tf.io.FixedLe
 
 
 class RecordSource(Source):
-    def __init__(self, name: str, split: str, paths: list[str]) -> None:
+    def __init__(self, name: str, split: str, paths: list[str], validation: str | None = None) -> None:
+        """Files that are also the `validation` set's are left out, unless all are."""
         super().__init__(name, split)
+        held_out = {*map(files.real, files.matching(validation) or [validation])} if validation else set()
+        if kept := [
+            path for path in paths if held_out.isdisjoint(files.real(p) for p in (path, os.path.dirname(path)))
+        ]:
+            paths, self.left_out = kept, ["the validation files"] * (kept != paths)
+        # A file holds many images, so its name counts as a folder's would.
+        root = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071
+        folders = {path: tuple(RECORD_FILE.sub("", path[len(root) + 1 :]).split("/")) for path in paths}
+        chosen, strays, others = splits.select(name, split, folders, paths)
+        self.has_splits, self.left_out = others is not None, [*self.left_out, *(others or ()), *map(repr, strays)]
         # StyleGAN writes the same images at every resolution, as NAME-r02 ... NAME-r08: keep the largest.
-        self.paths = list({RESOLUTION.sub("", path): path for path in sorted(paths)}.values())
+        self.paths = list({RESOLUTION.sub("", path): path for path in sorted(chosen)}.values())
 
     def fingerprint(self) -> Any:
         return [(path, files.version(path)) for path in self.paths]
@@ -36,7 +49,7 @@ class RecordSource(Source):
                 )
                 pairs = zip(batch["data"], batch["shape"], strict=True)
                 images = (np.frombuffer(data, np.uint8).reshape(shape).transpose(1, 2, 0) for data, shape in pairs)
-                yield Chunk([fit_arrays(image[None], target)[0] for image in images])
+                yield Chunk([fit_arrays(image[None], target)[0] for image in images], own_sizes=batch["shape"][:, 1:])
         except tf.errors.DataLossError:
             raise damaged(self.name, ValueError("a record is corrupt or cut short")) from None
         except (tf.errors.InvalidArgumentError, ValueError):

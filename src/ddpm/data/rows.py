@@ -27,7 +27,7 @@ class Rows:
         self._row_bytes = math.prod(shape) * self.dtype.itemsize
         self._descriptor = os.open(path, os.O_RDONLY)
         self.close = weakref.finalize(self, os.close, self._descriptor)
-        self._chosen = np.arange(count)
+        self._chosen, self._written = np.arange(count), os.fstat(self._descriptor).st_mtime_ns
 
     def choose(self, indices: np.ndarray) -> Self:
         """Only those rows, of the same open file."""
@@ -37,9 +37,10 @@ class Rows:
 
     def read(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         rows = np.empty((len(indices), *self.shape), self.dtype)
-        for row, index in zip(rows, self._chosen[np.asarray(indices, int)].tolist(), strict=True):
-            if os.preadv(self._descriptor, [row.data], index * self._row_bytes) != self._row_bytes:
-                raise OSError(errno.EIO, "A cached file is cut short; clear the cache", str(self.path))
+        places = zip(rows, self._chosen[np.asarray(indices, int)].tolist(), strict=True)
+        found = sum(os.preadv(self._descriptor, [row.data], index * self._row_bytes) for row, index in places)
+        if found != rows.nbytes or os.fstat(self._descriptor).st_mtime_ns != self._written:
+            raise OSError(errno.EIO, "A cached file was changed while it was in use", str(self.path))
         return rows
 
     def chunks(self, indices: Sequence[int] | np.ndarray | None = None) -> Iterator[np.ndarray]:

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ddpm.errors import UserError, first_line, suggestion
-from ddpm.images.reading import NotAnImage, Target, Unreadable, decode
+from ddpm.images.reading import NotAnImage, Picture, Target, Unreadable, decode
 
 FILES_PER_CHUNK = 64
 
@@ -25,6 +25,8 @@ class Chunk:
     labels: Sequence[int] | np.ndarray | None = None
     skipped: Sequence[tuple[str, str]] = ()
     """Each unusable image's name, and why."""
+    own_sizes: Sequence[Sequence[int]] = ()
+    """Each image's height and width in the source."""
 
 
 class Source(abc.ABC):
@@ -32,9 +34,13 @@ class Source(abc.ABC):
 
     has_splits = False
     """Known once it has been read. Without any, `split` is passed over."""
+    is_kept = True
+    """Whether its decoded copy stays in the cache for the next job."""
     count: int | None = None
     """How many images to expect, where that is known."""
     classes: Sequence[str] = ()
+    left_out: Sequence[str] = ()
+    """What the source holds beside the images that were read, such as its other splits."""
 
     def __init__(self, name: str, split: str) -> None:
         self.name, self.split = name, split
@@ -59,7 +65,7 @@ class Encoded(NamedTuple):
 def decode_chunk(items: Sequence[Encoded], target: Target) -> Chunk:
     """Decode image files side by side. Pillow releases the interpreter lock."""
 
-    def attempt(item: Encoded) -> np.ndarray | Exception:
+    def attempt(item: Encoded) -> Picture | Exception:
         try:
             with item.open() as file:
                 return decode(file, target)
@@ -70,14 +76,14 @@ def decode_chunk(items: Sequence[Encoded], target: Target) -> Chunk:
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         warnings.filterwarnings("ignore", module="PIL")  # remarks on metadata that name no file
         results = list(zip(items, pool.map(attempt, items), strict=True))
-    good = [(item, result) for item, result in results if isinstance(result, np.ndarray)]
+    good = [(item, result) for item, result in results if isinstance(result, Picture)]
     labels = [item.label for item, _ in good if item.label is not None]
     skipped = [
         (item.name, first_line(result))
         for item, result in results
         if isinstance(result, Exception) and (item.claims_to_be_image or not isinstance(result, NotAnImage))
     ]
-    return Chunk([image for _, image in good], labels or None, skipped)
+    return Chunk([image.pixels for _, image in good], labels or None, skipped, [image.own_size for _, image in good])
 
 
 def damaged(name: str, error: BaseException) -> UserError:

@@ -42,7 +42,9 @@ class Evaluator:
         config: Config,
         reference: ImageSet | str | None,
         validation: ImageSet | None = None,
+        validation_in_training: int | None = None,
     ) -> None:
+        self._validation_in_training = validation_in_training
         self.strategy, self.reference, self.validation = strategy, reference, validation
         self.settings = settings = config.evaluate
         self._references = {name: data for name, data in {"": reference, "_validation": validation}.items() if data}
@@ -64,6 +66,7 @@ class Evaluator:
         restored = folder is not None and not again and report.restore(folder)
         if distribute.from_all_hosts(self.strategy, restored).all():
             progress.say(f"Already measured: {report.path(str(folder))}")
+            self._note_leak(report)
             return report
         report.scores, report.notes = {}, []  # another worker may not see what this one restored
         if self._training_images_changed(model):
@@ -87,8 +90,8 @@ class Evaluator:
         with Workspace(self.strategy) as space:
             chosen = images.subset(count)
             self._score_images(space, report, chosen, chosen.digest)
-            if images.skipped:
-                report.notes.append(f"Not all samples could be read: {images.summary()}")
+            if images.skipped or images.left_out:
+                report.notes.append(f"Not all samples were read: {images.summary()}")
             self._save(report, folder)
         return report
 
@@ -100,7 +103,17 @@ class Evaluator:
         if distribute.is_chief(self.strategy):
             statistics.write(path, found, self.quality.network.name)
 
+    def _note_leak(self, report: Report) -> None:
+        if self.validation and (count := self._validation_in_training) is not None:
+            if count and "validation_in_training" not in report.scores:
+                report.notes.append(
+                    f"{count:,} of the {self.validation.count:,} validation images are also training images, so the "
+                    "scores on them flatter the model."
+                )
+            report.scores["validation_in_training"] = count
+
     def _save(self, report: Report, folder: str | None) -> None:
+        self._note_leak(report)
         if folder is not None and distribute.is_chief(self.strategy):
             report.save(folder)
 

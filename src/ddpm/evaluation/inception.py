@@ -25,7 +25,7 @@ class Inception(FeatureNetwork):
 
     def __init__(self, path: str | None = None) -> None:
         """`path` is the graph or its archive. Without one it is downloaded, once."""
-        path = path or _download()
+        path = path or _cached_graph()
         try:
             with files.reading(path) as file:
                 content = file.read() if path.endswith(".pb") else _unpack(file)
@@ -52,19 +52,21 @@ def _bilinear(side: int) -> np.ndarray:
     return np.maximum(1 - np.abs(positions[:, None] - np.arange(side)), 0).astype(np.float32)
 
 
-def _download() -> str:
-    path = str(cache.path_for("networks", URL).with_suffix(".pb"))
-    if not files.exists(path):
-        progress.say(f"Downloading {URL}")
-        try:
-            with urllib.request.urlopen(URL, timeout=20) as response:
-                files.write(path, _unpack(response))
-        except (OSError, EOFError, http.client.HTTPException, tarfile.TarError) as error:
-            raise UserError(
-                f"Can't download the Inception graph ({first_line(error)}). Fetch {URL} elsewhere and give the file "
-                "as --features, or use --features dinov2."
-            ) from None
-    return path
+def _cached_graph() -> str:
+    with cache.intact(cache.path_for("networks", URL).with_suffix(".pb"), _download) as path:
+        return path
+
+
+def _download(path: str) -> None:
+    progress.say(f"Downloading {URL}")
+    try:
+        with urllib.request.urlopen(URL, timeout=20) as response:
+            files.write(path, _unpack(response))
+    except (OSError, EOFError, http.client.HTTPException, tarfile.TarError) as error:
+        raise UserError(
+            f"Can't download the Inception graph ({first_line(error)}). Fetch {URL} elsewhere and give the file "
+            "as --features, or use --features dinov2."
+        ) from None
 
 
 def _unpack(archive: IO[bytes]) -> bytes:

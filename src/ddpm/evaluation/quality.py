@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ddpm import distribute, files
+from ddpm import cache, distribute, files
 from ddpm.data.decoded import ImageSet
 from ddpm.data.rows import Rows
 from ddpm.errors import UserError
@@ -63,10 +63,12 @@ class Quality:
         if isinstance(reference, str):
             return statistics.read(reference, self.network.name, self.network.width)
         real = self._embed_reference(space, reference)
-        path = str(real.rows.path.with_suffix(".npz"))
-        if not files.exists(path):
+
+        def measure(path: str) -> None:
             statistics.write(path, statistics.accumulate(real.features.blocks()), self.network.name)
-        return statistics.read(path, self.network.name, self.network.width)
+
+        with cache.intact(real.rows.path.with_suffix(".npz"), measure) as path:
+            return statistics.read(path, self.network.name, self.network.width)
 
     def score(
         self, space: Workspace, metrics: Sequence[str], generated: Embedded, references: dict[str, ImageSet | str]

@@ -1,49 +1,80 @@
 """The real images that a model is compared with, and their labels."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ddpm import files, progress
 from ddpm.config import Config
 from ddpm.data.decoded import ImageSet
-from ddpm.data.opening import is_path, load_images
+from ddpm.data.opening import Images, is_path, load_images, training_images
 from ddpm.errors import UserError
 from ddpm.evaluation import statistics
 from ddpm.images.reading import Target
-from ddpm.labels import renumbered
+from ddpm.labels import NO_LABEL, places_by_name, renumbered
 from ddpm.model import DiffusionModel
 
 
-def load_references(
-    config: Config, reference: str | None = None, validation: str | None = None, loaded: ImageSet | None = None
-) -> tuple[ImageSet | str | None, ImageSet | None]:
-    """The given sets in the model's shape; with no `reference`, those of its config. A `str` is a statistics file."""
-    data, target = config.data, Target(config.data.image_size, config.data.channels)
+class References(NamedTuple):
+    reference: ImageSet | str | None
+    """A `str` is a file of statistics."""
+    validation: ImageSet | None = None
+    validation_in_training: int | None = None
+    """How many of the validation images are training images too, where that can be told."""
 
-    def load(name: str, split: str, or_whole: bool = False) -> ImageSet:
-        images = load_images(name, target, split, data.tfds_dir, or_whole)
-        if images.skipped:
+
+def load_references(
+    config: Config, reference: Images | None = None, validation: Images | None = None, loaded: ImageSet | None = None
+) -> References:
+    """The given sets in the model's shape; with no `reference`, those of its config. `loaded` is its training set."""
+    data, target = config.data, Target(config.data.image_size, config.data.channels)
+    own_target = target._replace(colour_profiles=data.colour_profiles)
+
+    def described(images: ImageSet) -> ImageSet:
+        if images.skipped or (images.left_out and reference is not None):
             progress.say(f"{images.name}: {images.summary()}")
         return images
 
-    own, given = reference is None, validation or (data.validation if reference is None else None)
-    reference = reference or data.source
-    if own and reference and is_path(reference) and "*" not in reference and not files.exists(reference):
-        progress.say(f"The run's own images are no longer at {reference}")
-        reference = None
-    real: ImageSet | str | None = reference and files.normalise(reference)
-    if reference and not statistics.is_statistics_file(files.normalise(reference)):
-        real = loaded or load(reference, data.split if own else "train")
+    def load(images: Images, target: Target, split: str, or_whole: bool = False) -> ImageSet:
+        return described(load_images(images, target, split, data.tfds_dir, or_whole))
+
+    real: ImageSet | str | None = loaded
+    if reference is not None:
+        real = _statistics_file(reference) or load(reference, target, "train")
+    elif not loaded and data.source and _is_gone(data.source):
+        progress.say(f"The run's own images are no longer at {data.source}")
+    elif not loaded and data.source:
+        real = described(training_images(data))
+
     held_out = None
-    if given:
-        held_out = load(given, (own and data.validation_split) or "test", or_whole=True)
-    elif own and data.validation_split and isinstance(real, ImageSet):
+    if validation is not None:
+        held_out = load(validation, own_target, (reference is None and data.validation_split) or "test", or_whole=True)
+    elif reference is None and data.validation:
+        held_out = load(data.validation, own_target, data.validation_split or "test", or_whole=True)
+    elif reference is None and data.validation_split and isinstance(real, ImageSet):
         if real.split:
-            held_out = load(str(reference), data.validation_split)
+            held_out = load(str(data.source), own_target, data.validation_split)
         else:
             progress.say(f"There is no validation set, as {real.name} has no split '{data.validation_split}'")
-    if held_out and isinstance(real, ImageSet) and held_out.digest == real.digest:
+    if not held_out:
+        return References(real)
+    if isinstance(real, ImageSet) and held_out.digest == real.digest:
         raise UserError("The validation images are the reference images. Give other ones as the validation set.")
-    return real, held_out
+    # A public data set is not downloaded just for this count. The reference then stands for the training images.
+    at_hand = data.source and (
+        data.source.startswith("packaged:") or (is_path(data.source) and not _is_gone(data.source))
+    )
+    training = training_images(data) if reference is not None and at_hand else real
+    return References(real, held_out, held_out.count_also_in(training) if isinstance(training, ImageSet) else None)
+
+
+def _statistics_file(reference: Images) -> str | None:
+    path = None if isinstance(reference, np.ndarray) else files.normalise(reference)
+    return path if path and statistics.is_statistics_file(path) else None
+
+
+def _is_gone(source: str) -> bool:
+    return is_path(source) and "*" not in source and not files.exists(source)
 
 
 def labels_of(images: ImageSet | str | None, model: DiffusionModel) -> np.ndarray | None:
@@ -53,7 +84,7 @@ def labels_of(images: ImageSet | str | None, model: DiffusionModel) -> np.ndarra
     classes, data = model.config.model.classes, model.config.data
     # Another set may number the same classes otherwise, so only the run's own can be matched without names.
     own = f"{images.name}/".startswith(tuple(f"{name}/" for name in (data.source, data.validation) if name))
-    if own or {images.classes[number] for number in np.unique(images.labels)} <= set(classes):
+    if own or NO_LABEL not in places_by_name(classes, images.present_classes()):
         return renumbered(images.labels, images.classes, classes)
     progress.say(f"The classes of {images.name} are not named as this model's are, so its labels are left aside")
     return None

@@ -15,7 +15,7 @@ POLL_SECS = 2
 
 def each_checkpoint(workdir: str, weights: Weights, strategy: Strategy) -> Iterator[DiffusionModel]:
     """One model, given each checkpoint's weights in turn, oldest first, until the run's last step."""
-    if loading.is_foreign(workdir) or checkpoints.is_checkpoint(workdir) or workdir.endswith(f"/{checkpoints.FOLDER}"):
+    if loading.is_foreign(workdir) or checkpoints.is_checkpoint(workdir) or checkpoints.enclosing_run(workdir):
         raise UserError(f"'{workdir}' is not a run's folder, so nothing new will appear in it. Leave out --watch.")
     model, seen, waiting = None, set(), False
     while True:

@@ -5,9 +5,10 @@ import functools
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ddpm.errors import UserError, first_line
+from ddpm.images import colour
 
 # EPS would be run through Ghostscript; Pillow only recognises the others, it can't decode them.
 NOT_STILL_IMAGES = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
@@ -18,6 +19,14 @@ class Target(NamedTuple):
 
     size: tuple[int, int] | None = None
     channels: int | None = None
+    colour_profiles: bool = True
+
+
+class Picture(NamedTuple):
+    pixels: np.ndarray
+    """uint8 HWC, made into the target."""
+    own_size: tuple[int, int]
+    """The upright image's height and width before that."""
 
 
 class Unreadable(Exception):
@@ -34,10 +43,8 @@ def formats_by_extension() -> dict[str, str]:
     return {extension: name for extension, name in Image.registered_extensions().items() if name in usable}
 
 
-def decode(file: IO[bytes], target: Target) -> np.ndarray:
-    """The first frame, upright, over white, as HWC."""
-    if target.channels not in (None, 1, 3):
-        raise UserError(f"Image files give 1 or 3 channels, not {target.channels}. Change the channels, or use arrays.")
+def decode(file: IO[bytes], target: Target) -> Picture:
+    """The first frame, upright, in sRGB and over white."""
     formats = sorted(set(formats_by_extension().values()), key=lambda name: (name not in ("JPEG", "PNG"), name))
     image = None
     try:
@@ -51,7 +58,7 @@ def decode(file: IO[bytes], target: Target) -> np.ndarray:
         raise NotAnImage("empty, or in a format that Pillow doesn't read; convert it to JPEG or PNG") from None
     except Image.DecompressionBombError:
         raise Unreadable(f"over the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels; shrink it first") from None
-    except (Unreadable, MemoryError):
+    except (Unreadable, UserError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many kinds of error on damaged files
         if getattr(error, "errno", None) not in (None, errno.EINVAL):
@@ -59,8 +66,12 @@ def decode(file: IO[bytes], target: Target) -> np.ndarray:
         raise (NotAnImage if image is None else Unreadable)(first_line(error)) from None
 
 
-def from_pillow(image: Image.Image, target: Target) -> np.ndarray:
-    return _fit(_to_8_bits(ImageOps.exif_transpose(image)), target.size, target.channels or 3)
+def from_pillow(image: Image.Image, target: Target) -> Picture:
+    if target.channels not in (None, 1, 3):
+        raise UserError(f"Image files give 1 or 3 channels, not {target.channels}. Change the channels, or use arrays.")
+    upright = ImageOps.exif_transpose(image)
+    to_srgb = colour.transform_for(image) if target.colour_profiles else None
+    return Picture(_fit(_to_8_bits(upright), target.size, target.channels or 3, to_srgb), upright.size[::-1])
 
 
 def fit_arrays(images: np.ndarray, target: Target) -> np.ndarray:
@@ -91,11 +102,14 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _fit(image: Image.Image, size: tuple[int, int] | None, channels: int) -> np.ndarray:
+def _fit(
+    image: Image.Image, size: tuple[int, int] | None, channels: int, to_srgb: ImageCms.ImageCmsTransform | None = None
+) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != "L":
-        image = image.convert("RGB")
+    image = image.convert(to_srgb.input_mode if to_srgb else "L" if image.mode == "L" else "RGB")
     if size:
         image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
+    if to_srgb:
+        image = to_srgb.apply(image)  # after shrinking, where it costs next to nothing
     return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))

@@ -1,18 +1,25 @@
 """Batches of uint8 NHWC images to a PNG grid, a GIF, an `.npz` file or a folder."""
 
+import contextlib
+import functools
 import itertools
 import math
 import os
+import re
 import zipfile
 from collections.abc import Iterable
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
-from ddpm import files
+from ddpm import files, outputs
 from ddpm.errors import UserError
+from ddpm.labels import Labelled
 
 GAP = 2
+NUMBERED = re.compile(r"\d{6,8}\.png")
+# A text chunk in every PNG. It tells our files from the user's without a list that other programs would trip over.
+SIGNATURE = "Software", "ddpm"
 MAX_GRID_PIXELS = 2**27
 FRAME_MILLISECONDS, LAST_FRAME_MILLISECONDS = 100, 1000
 
@@ -28,7 +35,14 @@ def output_kind(path: str) -> str:
 
 
 def check_output(path: str, overwrite: bool) -> None:
-    files.check_output(path, overwrite, folder=not output_kind(path))
+    outputs.check(path, overwrite, _replaced(path, 1))
+
+
+def claimed(
+    path: str, count: int, overwrite: bool, inputs: Iterable[object], writes: bool
+) -> contextlib.AbstractContextManager:
+    """`outputs.claimed` for `count` images."""
+    return outputs.claimed(path, overwrite, inputs, _replaced(path, count), writes)
 
 
 def check_size(path: str, count: int, shape: tuple[int, ...]) -> None:
@@ -39,7 +53,7 @@ def check_size(path: str, count: int, shape: tuple[int, ...]) -> None:
 
 
 def write_images(
-    path: str, batches: Iterable[np.ndarray], count: int, labels: np.ndarray | None = None, columns: int | None = None
+    path: str, batches: Iterable[np.ndarray], count: int, labels: Labelled | None = None, columns: int | None = None
 ) -> None:
     """Write as `output_kind` says. Only a picture holds all the images in memory; in a GIF each is a frame."""
     kind = output_kind(path)
@@ -50,10 +64,10 @@ def write_images(
     elif kind == ".gif":
         _write_gif(path, np.concatenate(list(batches)))
     else:
-        _write_folder(path, batches)
+        _write_folder(path, batches, count)
 
 
-def write_progression(path: str, frames: np.ndarray, labels: np.ndarray | None = None) -> None:
+def write_progression(path: str, frames: np.ndarray, labels: Labelled | None = None) -> None:
     """[samples, frames, H, W, C] as it is, as a GIF of grids, or as a strip for each sample."""
     kind, (count, length, *shape) = output_kind(path), frames.shape
     if kind == ".npz":
@@ -63,7 +77,7 @@ def write_progression(path: str, frames: np.ndarray, labels: np.ndarray | None =
     elif kind == ".gif":
         _write_gif(path, [grid(moment) for moment in frames.swapaxes(0, 1)])
     else:
-        _write_folder(path, [np.stack([grid(strip, length) for strip in frames])])
+        _write_folder(path, [np.stack([grid(strip, length) for strip in frames])], count)
 
 
 def grid(images: np.ndarray, columns: int | None = None) -> np.ndarray:
@@ -81,13 +95,15 @@ def viewable(image: np.ndarray) -> np.ndarray:
     return image[..., :3] if image.shape[-1] >= 3 else image[..., :1]
 
 
-def write_png(path: str, image: np.ndarray) -> None:
-    with files.writing(path, sync=False) as file:
-        _picture(image).save(file, "PNG")
+def write_png(path: str, image: np.ndarray, sync: bool = True) -> None:
+    text = PngImagePlugin.PngInfo()
+    text.add_text(*SIGNATURE)
+    with files.writing(path, sync) as file:
+        _picture(image).save(file, "PNG", pnginfo=text)
 
 
-def write_npz(path: str, batches: Iterable[np.ndarray], count: int, labels: np.ndarray | None = None) -> None:
-    """Images as `arr_0` and labels as `arr_1`, streamed, which `np.savez` can't do."""
+def write_npz(path: str, batches: Iterable[np.ndarray], count: int, labels: Labelled | None = None) -> None:
+    """Images as `arr_0`, beside any labels. They are streamed, which `np.savez` can't do."""
     batches = iter(batches)
     first = next(batches)
     header = {"descr": "|u1", "fortran_order": False, "shape": (int(count), *first.shape[1:])}
@@ -96,24 +112,38 @@ def write_npz(path: str, batches: Iterable[np.ndarray], count: int, labels: np.n
             np.lib.format.write_array_header_1_0(member, header)
             for batch in itertools.chain([first], batches):
                 member.write(batch.tobytes())
-        if labels is not None:
-            with archive.open("arr_1.npy", "w") as member:
-                np.save(member, labels)
+        for name, array in (labels.as_arrays() if labels else {}).items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.save(member, array)
 
 
-def _write_folder(folder: str, batches: Iterable[np.ndarray]) -> None:
-    earlier, names = set(files.names_in(folder)), (f"{index:06d}.png" for index in itertools.count())
-    for image, name in zip(itertools.chain.from_iterable(batches), names, strict=False):
-        write_png(os.path.join(folder, name), image)
-    # The rest of a larger, earlier set would be taken for part of this one.
-    for name in itertools.takewhile(earlier.__contains__, names if "000000.png" in earlier else ()):
-        files.remove(os.path.join(folder, name))
+def _write_folder(folder: str, batches: Iterable[np.ndarray], count: int) -> None:
+    with outputs.whole_folder(folder, functools.partial(_earlier_images, count)) as staged:
+        for index, image in enumerate(itertools.chain.from_iterable(batches)):
+            write_png(os.path.join(staged, f"{index:06d}.png"), image, sync=False)
+
+
+def _replaced(path: str, count: int) -> outputs.Replaced | None:
+    return None if output_kind(path) else functools.partial(_earlier_images, count)
+
+
+def _earlier_images(count: int, folder: str) -> list[str]:
+    """The numbered images that ddpm wrote. Anyone else's stay, so none may have a name that `count` new ones need."""
+    earlier = []
+    for name in filter(NUMBERED.fullmatch, files.names_in(folder)):
+        with files.reading(os.path.join(folder, name)) as file:
+            signed = "\0".join(SIGNATURE).encode() in file.read(64)
+        if signed:
+            earlier.append(name)
+        elif int(name.removesuffix(".png")) < count:
+            raise UserError(f"'{folder}' holds {name}, which this version of ddpm did not write. Choose another --out.")
+    return earlier
 
 
 def _write_gif(path: str, frames: Iterable[np.ndarray]) -> None:
     first, *rest = map(_picture, frames)
     durations = [FRAME_MILLISECONDS] * len(rest) + [LAST_FRAME_MILLISECONDS]
-    with files.writing(path, sync=False) as file:
+    with files.writing(path) as file:
         first.save(file, "GIF", save_all=True, append_images=rest, duration=durations if rest else durations[0], loop=0)
 
 

@@ -13,7 +13,7 @@ from ddpm.nn.linear import NEAR_ZERO, Conv, Dense, Layer
 from ddpm.nn.normalization import GroupNorm
 from ddpm.nn.taping import silu
 
-CLASS_VECTORS = "labels.embedding"
+CLASS_VECTORS, EMBEDDING_BIAS = "labels.embedding", "time.dense2.bias"
 
 
 class TimeEmbedding(Layer):

@@ -11,7 +11,7 @@ import numpy as np
 from ddpm import progress, randomness
 from ddpm.model import DiffusionModel
 from ddpm.sampling.adams import adams
-from ddpm.sampling.choosing import make_plan
+from ddpm.sampling.choosing import kept_in_range, make_plan
 from ddpm.sampling.executor import executor_for, run_from
 from ddpm.sampling.grids import make_grid
 from ddpm.sampling.plan import Plan
@@ -47,7 +47,7 @@ def calibrate(
     teacher = adams(schedule, times)
 
     def guided(plan: Plan) -> Plan:
-        return dataclasses.replace(plan, guidance=default.guidance)
+        return kept_in_range(model, dataclasses.replace(plan, guidance=default.guidance))
 
     def run(plan: Plan, noise: np.ndarray) -> np.ndarray:
         return run_from(model, guided(plan), noise, seed, steering)

@@ -23,7 +23,7 @@ class Sampler(NamedTuple):
     """By default; None is all T."""
     options: tuple[Any, ...] = ()
     as_in_paper: bool = False
-    """Start at T and clip. The others solve the plain ODE, from as high as is sound."""
+    """Start at T and clip. The others start as high as is sound, and clip only outliers."""
     calls_a_time: int = 1
 
 
@@ -86,4 +86,9 @@ def _solve(model: DiffusionModel, settings: SampleConfig, start: int | None) -> 
     plan = sampler.solve(schedule, times, *options)
     if name != "adams":  # which integrates from T by itself
         plan = solvers.with_skipped_signal(schedule, plan)
-    return dataclasses.replace(plan, name=name, clip=clip)
+    plan = dataclasses.replace(plan, name=name, clip=clip)
+    return plan if sampler.as_in_paper else kept_in_range(model, plan)
+
+
+def kept_in_range(model: DiffusionModel, plan: Plan) -> Plan:
+    return plan.clipping_outliers(model.schedule) if model.config.sample.clip else plan

@@ -29,25 +29,28 @@ class Row(NamedTuple):
     on_x: Any
     on_x0: Any
     on_noise: Any
-    x0_limit: Any
+    tolerance: Any
     noise_from_model: Any
 
 
 def rows(plan: Plan) -> list[Row]:
-    limit = np.float32(1 if plan.clip else np.inf)
+    tolerance = np.full(len(plan), 1e-20 if plan.clip else np.inf) if plan.tolerance is None else plan.tolerance
     on_x, on_x0, on_noise = (column.astype(np.float32) for column in (plan.on_x, plan.on_x0, plan.on_noise))
     on_x0 = np.pad(on_x0, [(0, 0), (0, -on_x0.shape[1] % HISTORY_BLOCK)])
     from_model = np.float32(plan.noise_from_model)
     return [
-        Row(np.int32(i), np.int32(t), on_x[i], on_x0[i], on_noise[i], limit, from_model) for i, t in enumerate(plan.t)
+        Row(np.int32(i), np.int32(t), on_x[i], on_x0[i], on_noise[i], np.float32(tolerance[i]), from_model)
+        for i, t in enumerate(plan.t)
     ]
 
 
 def apply_row(denoise: Denoiser, row: Row, x: tf.Tensor, past: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, ...]:
     """The next x, and `past` ([B, calls, H, W, C], newest first) with this call's x0 pushed onto it."""
     x0, log_variance = denoise(x, tf.fill(tf.shape(x)[:1], row.t))
-    # Clipping would turn an infinity into a plausible pixel; as a NaN it is caught at the end.
-    x0 = tf.where(tf.math.is_finite(x0), tf.clip_by_value(x0, -row.x0_limit, row.x0_limit), np.nan)
+    clipped = tf.clip_by_value(x0, -1, 1)
+    excess = tf.sqrt(tf.reduce_mean(tf.square(x0 - clipped), axis=[1, 2, 3], keepdims=True))
+    # Clipping sets in gradually, up to twice the tolerance. An infinity becomes a NaN here, and is caught at the end.
+    x0 = clipped + tf.clip_by_value(2 - excess / row.tolerance, 0, 1) * (x0 - clipped)
     past = tf.concat([x0[:, None], past[:, :-1]], axis=1)
     spread = row.on_noise * tf.exp(0.5 * row.noise_from_model * log_variance)
     return row.on_x * x + tf.reduce_sum(row.on_x0[:, None, None, None] * past, axis=1) + spread * noise, past
@@ -100,9 +103,10 @@ class Executor:
         share = distribute.host_share(self.strategy, len(examples))
         seed_tensor, numbers, table = tf.constant(seed, tf.int64), examples[share].astype(np.int64), rows(plan)
         past = np.zeros((len(numbers), len(table[0].on_x0), *self.shape), np.float32)
-        own, shared, past, inputs = distribute.shard(
-            self.strategy, (numbers, 0 * numbers, past, steering.inputs(numbers))
-        )
+        noise_numbers = [
+            n if steering.noise_numbers is None else steering.noise_numbers[n] for n in (numbers, 0 * numbers)
+        ]
+        own, shared, past, inputs = distribute.shard(self.strategy, (*noise_numbers, past, steering.inputs(numbers)))
         if plan.guidance != 1:
             inputs["guidance"] = tf.constant(plan.guidance, tf.float32)
         if noise is None:

@@ -6,6 +6,11 @@ import json
 
 import numpy as np
 
+from ddpm.diffusion.schedule import Schedule
+
+# The errors in x0 and in the predicted noise that a trained network stays within. The second counts sigma times.
+X0_TOLERANCE, EPS_TOLERANCE = 0.02, 0.003
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -27,12 +32,23 @@ class Plan:
     """Multiply the noise by the standard deviation that the denoiser gives for each pixel."""
     guidance: float = 1.0
     """The classifier-free guidance of every call."""
+    tolerance: np.ndarray | None = None
+    """For each row, how far an x0 may lie outside [-1, 1], as an RMS over its pixels, before it is clipped."""
 
     def __len__(self) -> int:
         return len(self.t)
 
+    def clipping_outliers(self, schedule: Schedule) -> "Plan":
+        """This plan, but clipping the predictions that are far out of range.
+
+        A briefly trained network's x0 can lie many times out of range, and the path then ends in burnt-out pixels. A
+        good network's strays a little too, the more the higher the noise, and clipping that would cost accuracy.
+        """
+        sigma = schedule.noise[self.t] / schedule.signal[self.t]
+        return dataclasses.replace(self, tolerance=X0_TOLERANCE + EPS_TOLERANCE * sigma)
+
     def digest(self) -> str:
         """Of the table, which the guidance is no part of."""
         table = self.name, self.t, self.on_x, self.on_x0, self.on_noise, self.clip, self.noise_from_model
-        fields = [np.asarray(value).tolist() for value in table]
+        fields = [np.asarray(value).tolist() for value in (*table, self.tolerance) if value is not None]
         return hashlib.sha256(json.dumps(fields).encode()).hexdigest()

@@ -1,6 +1,7 @@
 """Calibrated plans as JSON. See docs/formats.md."""
 
 import json
+import os
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,16 @@ from ddpm.errors import UserError, first_line
 from ddpm.model import DiffusionModel
 from ddpm.sampling.plan import Plan
 
-FORMAT, VERSION = "ddpm-plan", 1
+FORMAT, VERSION = "ddpm-plan", 2
 COLUMNS = ("t", "on_x", "on_x0", "on_noise")
 
 
 def write(path: str, plan: Plan, model: DiffusionModel, report: dict[str, Any]) -> None:
-    made_for = {"name": model.origin.name, "step": model.origin.step, "digest": model.digest()}
+    name = model.origin.name and os.path.basename(model.origin.name)  # a plan is passed on, and a path is private
+    made_for = {"name": name, "step": model.origin.step, "digest": model.digest()}
     columns = {name: getattr(plan, name).tolist() for name in COLUMNS}
     content = {"format": FORMAT, "version": VERSION, "model": made_for, "report": report, **columns}
-    content["guidance"] = plan.guidance
+    content |= {"guidance": plan.guidance, "tolerance": None if plan.tolerance is None else plan.tolerance.tolist()}
     files.write(path, json.dumps(content).encode())
 
 
@@ -37,6 +39,7 @@ def read(path: str, model: DiffusionModel) -> Plan:
             )
         t, on_x, on_x0, on_noise = (np.array(content[name], int if name == "t" else float) for name in COLUMNS)
         guidance = float(content.get("guidance", 1))
+        tolerance = np.array(content["tolerance"], float).reshape(t.shape) if content.get("tolerance") else None
         in_range = t.min() >= 0 and t.max() < model.schedule.timesteps
         if not (in_range and t.shape == on_x.shape == on_noise.shape == on_x0.shape[:-1] == (len(t),)):
             raise ValueError("its table is malformed")
@@ -44,4 +47,4 @@ def read(path: str, model: DiffusionModel) -> Plan:
         raise UserError(f"There is no plan '{path}'. Make one with `ddpm calibrate`.") from None
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"'{path}' is not a plan from `ddpm calibrate` ({first_line(error)}). Make it again.") from None
-    return Plan("calibrated", t, on_x, on_x0, on_noise, guidance=guidance)
+    return Plan("calibrated", t, on_x, on_x0, on_noise, guidance=guidance, tolerance=tolerance)

@@ -1,5 +1,8 @@
 """A model and one plan as a TensorFlow SavedModel, from a seed to uint8 images. See docs/export.md."""
 
+import json
+import os
+
 import tensorflow as tf
 
 from ddpm import distribute, files, randomness
@@ -65,3 +68,5 @@ def write(path: str, source: DiffusionModel, plan: Plan) -> None:
     files.make_folder(path)
     with quiet_logging():
         tf.saved_model.save(module, path, signatures)
+    sampler = {"_exported_by": "ddpm", "sampler": plan.name, "steps": len(plan), "guidance": plan.guidance}
+    files.write(os.path.join(path, "assets.extra", "ddpm.json"), json.dumps(sampler).encode())

@@ -21,6 +21,8 @@ class Steering(NamedTuple):
     """Float32 NHWC images, NaN wherever the model is free to paint."""
     shared_rows: int | None = None
     """If set, all samples take sample 0's starting noise, and its noise in this many rows."""
+    noise_numbers: np.ndarray | None = None
+    """If set, these stand for the samples' own numbers in choosing their noise."""
 
     def inputs(self, examples: np.ndarray) -> dict[str, np.ndarray]:
         arrays = {"labels": self.labels, "known": self.known}

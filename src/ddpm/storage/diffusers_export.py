@@ -42,9 +42,8 @@ def write(folder: str, model: DiffusionModel) -> None:
     settings = {
         "unet/config.json": _unet_settings(model.config),
         "scheduler/scheduler_config.json": _scheduler_settings(model),
-        "model_index.json": {"_class_name": "DDPMPipeline", **parts},
+        "model_index.json": {"_class_name": "DDPMPipeline", "_exported_by": "ddpm", **parts},
     }
-    files.remove(os.path.join(folder, "model_index.json"))  # written last, so that half an export doesn't load
     files.write(os.path.join(folder, "unet", WEIGHT_FILES[0]), safetensors.numpy.save(weights, {"format": "pt"}))
     for name, content in settings.items():
         files.write(os.path.join(folder, name), json.dumps(VERSION | content, indent=1).encode())

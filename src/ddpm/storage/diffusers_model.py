@@ -10,10 +10,12 @@ from ddpm import files, hub
 from ddpm.errors import UserError
 from ddpm.model import Origin
 from ddpm.storage import torch_files
-from ddpm.storage.diffusers_config import UNET_DEFAULTS, to_config
-from ddpm.storage.stored import Stored, read_settings, unsupported
+from ddpm.storage.diffusers_config import UNET_DEFAULTS, check_scheduler_class, to_config
+from ddpm.storage.stored import Stored, Weights, read_settings, unsupported
 
 WEIGHT_FILES = ["diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"]
+# Where the training script of diffusers keeps the averaged weights, beside the raw ones in `unet`.
+EMA_FOLDER = "unet_ema"
 RENAMES = [
     (r"^time_embedding\.linear_", "time.dense"),
     (r"^mid_block", "middle"),
@@ -36,23 +38,33 @@ PARTS = {
 
 
 def is_pipeline(folder: str) -> bool:
-    return any(files.exists(os.path.join(folder, name)) for name in ("model_index.json", "config.json", "unet"))
+    return any(
+        files.exists(os.path.join(folder, name)) for name in ("model_index.json", "config.json", "unet", EMA_FOLDER)
+    )
 
 
-def read(source: str, image_size: Any = None, from_hub: bool = False) -> Stored:
+def read(source: str, weights: Weights = "ema", image_size: Any = None, from_hub: bool = False) -> Stored:
     folder = hub.download(source, ["*.json"]) if from_hub else source
     index = os.path.join(folder, "model_index.json")
-    components = [name for name in (read_settings(index) if files.exists(index) else {}) if not name.startswith("_")]
+    listed = read_settings(index) if files.exists(index) else {}
+    components = {name: kind for name, kind in listed.items() if not name.startswith("_")}
     if not set(components) <= {"unet", "scheduler"}:
-        raise unsupported(source, "list of components", components, "a unet with a scheduler")
-    unet_config = _first(source, folder, ["unet/config.json", "config.json"])
+        raise unsupported(source, "list of components", list(components), "a unet with a scheduler")
+    has_both = files.is_folder(os.path.join(folder, EMA_FOLDER))
+    averaged = has_both and weights == "ema"
+    unet_config = _first(
+        source, folder, [f"{EMA_FOLDER}/config.json"] if averaged else ["unet/config.json", "config.json"]
+    )
     unet = read_settings(os.path.join(folder, unet_config))
     if "_class_name" not in unet:
         raise UserError(f"'{source}' is not a diffusers model. Give one such as google/ddpm-cifar10-32, or a run.")
     if unet["_class_name"] != "UNet2DModel":
         raise unsupported(source, "_class_name", unet["_class_name"], "'UNet2DModel'")
     places = [f"{place}scheduler_config.json" for place in ("scheduler/", "", "../scheduler/")]
-    config = to_config(source, unet, read_settings(os.path.join(folder, _first(source, folder, places))), image_size)
+    scheduler_config = _first(source, folder, places)
+    config = to_config(source, unet, read_settings(os.path.join(folder, scheduler_config)), image_size)
+    if "scheduler" in components:  # diffusers goes by this name, not by the scheduler's own file
+        check_scheduler_class(source, components["scheduler"][-1])
 
     # The weights are fetched only once the model is known to fit.
     candidates = [os.path.join(os.path.dirname(unet_config), name) for name in WEIGHT_FILES]
@@ -60,11 +72,14 @@ def read(source: str, image_size: Any = None, from_hub: bool = False) -> Stored:
         folder = hub.download(source, [name])
         if files.exists(os.path.join(folder, name)):
             break
-    theirs = torch_files.read(os.path.join(folder, _first(source, folder, candidates)))
-    weights = dict(_convert(name, array, len(config.model.multipliers)) for name, array in theirs.items())
-    if (UNET_DEFAULTS | unet)["flip_sin_to_cos"] and "time.dense1.kernel" in weights:
-        weights["time.dense1.kernel"] = _swap_halves(weights["time.dense1.kernel"])
-    return Stored(config, weights, Origin(source))
+    weight_file = _first(source, folder, candidates)
+    theirs = torch_files.read(os.path.join(folder, weight_file))
+    arrays = dict(_convert(name, array, len(config.model.multipliers)) for name, array in theirs.items())
+    if (UNET_DEFAULTS | unet)["flip_sin_to_cos"] and "time.dense1.kernel" in arrays:
+        arrays["time.dense1.kernel"] = _swap_halves(arrays["time.dense1.kernel"])
+    names = "model_index.json", unet_config, scheduler_config, weight_file
+    read_from = tuple(files.absolute(os.path.join(folder, name)) for name in names)
+    return Stored(config, arrays, Origin(source, weights if has_both else None, files=read_from))
 
 
 def our_name(name: str, levels: int) -> str:

@@ -1,11 +1,9 @@
 """From whatever names a model to its config and weights."""
 
-import dataclasses
 import os
 from typing import Any, get_args
 
 from ddpm import files, hub
-from ddpm.config import load_config
 from ddpm.distribute import Strategy
 from ddpm.errors import UserError, suggestion
 from ddpm.model import DiffusionModel, Origin
@@ -14,19 +12,16 @@ from ddpm.storage.stored import Stored, Weights
 
 
 def read(source: files.PathLike, weights: Weights = "ema", image_size: Any = None) -> Stored:
+    """`image_size` serves only a model that doesn't record its own."""
     if weights not in get_args(Weights):
         raise UserError(f"There are no '{weights}' weights. {suggestion(str(weights), get_args(Weights))}")
     path = files.normalise(source)
     if ours := _our_checkpoints(path):
-        stored = checkpoints.use_newest(ours, lambda found: from_checkpoint(found, weights))
-        if image_size is not None:
-            stored.config = load_config(stored.config, {"data.image_size": image_size})
-            stored.origin = dataclasses.replace(stored.origin, data_digest=None)  # it holds at one size only
-        return stored
+        return checkpoints.use_newest(ours, lambda found: from_checkpoint(found, weights))
     if prefix := tf1.find(path):
         return tf1.read(prefix, weights, image_size)
     if diffusers_model.is_pipeline(path):
-        return diffusers_model.read(path, image_size)
+        return diffusers_model.read(path, weights, image_size)
     if files.exists(os.path.join(path, "saved_model.pb")):
         raise UserError(f"'{path}' is a SavedModel, for tf.saved_model.load. Give the model that it was exported from.")
     if files.exists(path):
@@ -35,17 +30,18 @@ def read(source: files.PathLike, weights: Weights = "ema", image_size: Any = Non
             "diffusers folder, rather than one of their files."
         )
     if isinstance(source, str) and hub.could_be_id(path):
-        return diffusers_model.read(path, image_size, from_hub=True)
+        return diffusers_model.read(path, weights, image_size, from_hub=True)
     raise UserError(f"There is no file or folder '{path}'. Give a run folder, a checkpoint or a Hub id.")
 
 
 def from_checkpoint(checkpoint: checkpoints.Checkpoint, weights: Weights) -> Stored:
     path = files.absolute(checkpoint.path)
     run, folder = os.path.split(os.path.dirname(path))
+    read_from = checkpoints.own_files(path)
     origin = (
-        Origin(run, weights, checkpoint.step, run, checkpoint.notes.get("data_digest"))
-        if folder == checkpoints.FOLDER
-        else Origin(path, checkpoint.notes.get("weights", weights), checkpoint.step)
+        Origin(run, weights, checkpoint.step, run, checkpoint.notes.get("data_digest"), read_from)
+        if folder in (checkpoints.FOLDER, checkpoints.SNAPSHOTS)
+        else Origin(path, checkpoint.notes.get("weights", weights), checkpoint.step, files=read_from)
     )
     return Stored(checkpoint.config, checkpoint.read(weights), origin)
 

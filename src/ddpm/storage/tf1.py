@@ -68,10 +68,11 @@ def read(prefix: str, weights: Weights, image_size: int | tuple[int, int] | None
 
     kwargs_path = os.path.join(os.path.dirname(prefix), "kwargs.json")
     kwargs = read_settings(kwargs_path) if files.exists(kwargs_path) else {}
-    image_size = image_size or IMAGE_SIZES.get(re.split(r"[_/:]", str(kwargs.get("dataset")))[0])
+    image_size = IMAGE_SIZES.get(re.split(r"[_/:]", str(kwargs.get("dataset")))[0], image_size)
     if image_size is None:
         raise UserError(f"'{prefix}' doesn't say what size its images are. Give --image_size (image_size= in Python).")
-    return Stored(validate(Config, _settings(arrays, kwargs, image_size)), arrays, Origin(prefix, weights, step))
+    origin = Origin(prefix, weights, step, files=(f"{files.absolute(prefix)}.*", files.absolute(kwargs_path)))
+    return Stored(validate(Config, _settings(arrays, kwargs, image_size)), arrays, origin)
 
 
 def _our_name(name: str) -> str:

@@ -25,13 +25,15 @@ def make_evaluator(config: Config, images: ImageSet, strategy: distribute.Strate
     if (config.evaluate.sampler or config.sample.sampler) not in SAMPLER_NAMES:
         raise UserError("A calibrated plan fits one set of weights, not a run. Name a sampler in evaluate.sampler.")
     references = load_references(config, loaded=images)
+    if references.validation_in_training:
+        progress.say(f"{references.validation_in_training:,} of the validation images are also training images")
     try:
         return Evaluator(strategy, config, *references)
     except NoFeatureNetwork as error:
         dropped = [name for name in config.evaluate.metrics if name in FEATURE_METRICS]
         progress.say(f"This run will not measure {', '.join(dropped)}. {error}")
     others = tuple(name for name in config.evaluate.metrics if name not in dropped)
-    others = others or (("loss",) if references[1] else ())
+    others = others or (("loss",) if references.validation else ())
     return Evaluator(strategy, load_config(config, {"evaluate.metrics": others}), *references) if others else None
 
 

@@ -21,7 +21,7 @@ from ddpm.model import DiffusionModel, Origin, assign_all
 from ddpm.runtime import on_this_machine
 from ddpm.storage import checkpoints
 from ddpm.storage.stored import Stored
-from ddpm.training import evaluating
+from ddpm.training import evaluating, retention
 from ddpm.training.reporting import Reporter
 from ddpm.training.resuming import check_same_run
 from ddpm.training.step import Totals, TrainStep
@@ -76,7 +76,7 @@ class Trainer:
         try:
             with StopRequest() as stop:
                 if self.step:  # the last process may have been stopped between its checkpoint and these
-                    self._draw_and_evaluate(stop, reporter)
+                    self._draw_and_evaluate(stop, reporter, drawn=reporter.has_samples(self.step))
                 if self.step < self.config.train.steps:
                     self._loop(stop, reporter, profile)
         except KeyboardInterrupt:
@@ -86,7 +86,8 @@ class Trainer:
     def averaged_model(self) -> DiffusionModel:
         self._spare_model.assign_weights(self.train_step.averages)
         run = files.absolute(self.workdir)
-        self._spare_model.origin = Origin(run, "ema", self.step, run, self.data_digest)
+        path = checkpoints.step_path(run, self.step)
+        self._spare_model.origin = Origin(run, "ema", self.step, run, self.data_digest, checkpoints.own_files(path))
         return self._spare_model
 
     def save(self) -> None:
@@ -98,7 +99,9 @@ class Trainer:
             path = checkpoints.step_path(self.workdir, self.step)
             checkpoints.write(path, self.step, self.config, self.train_step.state, notes)
             if not failing:  # weights in doubt must not push good ones out
-                checkpoints.prune(self.workdir, self.step, self.config.train.keep_checkpoints)
+                averages, origin = {"ema": self.train_step.averages}, {"data_digest": self.data_digest}
+                retention.keep_snapshot(self.workdir, self.step, self.config, averages, origin)
+                retention.prune(self.workdir, self.step, self.config.train.keep_checkpoints)
         self.saved_step, self._saved_at = self.step, time.monotonic()
 
     @functools.cached_property
@@ -107,7 +110,7 @@ class Trainer:
             return DiffusionModel(self.config)
 
     def _resume(self, checkpoint: checkpoints.Checkpoint) -> None:
-        check_same_run(checkpoint, self.config, self.data_digest, self.init_from)
+        check_same_run(checkpoint, self.config, self.images, self.data_digest, self.init_from)
         for group, variables in self.train_step.state.items():
             assign_all(variables, checkpoint.read(group))
         self.step = self.saved_step = self._last_good_step = checkpoint.step
@@ -149,9 +152,9 @@ class Trainer:
                 if self.step == train.steps:
                     return
 
-    def _draw_and_evaluate(self, stop: StopRequest, reporter: Reporter) -> None:
+    def _draw_and_evaluate(self, stop: StopRequest, reporter: Reporter, drawn: bool = False) -> None:
         """Either may take long, so the run is saved first and a signal just abandons them."""
-        draw = self._due(self.config.train.sample_every) and not reporter.has_samples(self.step)
+        draw = self._due(self.config.train.sample_every) and not drawn
         evaluator = self.evaluator if self._due(self.config.evaluate.every) else None
         if not (draw or evaluator) or self._last_good_step < self.step:
             return

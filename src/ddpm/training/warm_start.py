@@ -8,8 +8,9 @@ from ddpm import progress
 from ddpm.config import Config, load_config
 from ddpm.config.reading import flatten
 from ddpm.errors import UserError
+from ddpm.labels import NO_LABEL, places_by_name
 from ddpm.model import DiffusionModel
-from ddpm.nn.blocks import CLASS_VECTORS
+from ddpm.nn.blocks import CLASS_VECTORS, EMBEDDING_BIAS
 from ddpm.storage.stored import Stored
 
 INHERITED = ("model.", "diffusion.", "data.image_size", "data.channels")
@@ -29,8 +30,8 @@ def inherit(config: Config, source: Config) -> Config:
 def warm_start(model: DiffusionModel, source: Stored) -> None:
     """Load every layer whose name and shapes match, and say which did not."""
     weights = model.unet.named_weights()
-    if CLASS_VECTORS in weights and CLASS_VECTORS in source.weights:
-        source = dataclasses.replace(source, weights=source.weights | {CLASS_VECTORS: _class_vectors(model, source)})
+    if CLASS_VECTORS in source.weights:
+        source = dataclasses.replace(source, weights=_with_own_classes(model, source))
 
     def layer(name: str) -> str:
         return name.rpartition(".")[0]
@@ -57,7 +58,13 @@ def warm_start(model: DiffusionModel, source: Stored) -> None:
             progress.say(f"  {label}: {', '.join(names)}")
 
 
-def _class_vectors(model: DiffusionModel, source: Stored) -> np.ndarray:
-    """That for no label and those of classes with the same name. A new class starts as no label does."""
-    rows = {name: row for row, name in enumerate(source.config.model.classes, 1)}
-    return source.weights[CLASS_VECTORS][[0, *(rows.get(name, 0) for name in model.config.model.classes)]]
+def _with_own_classes(model: DiffusionModel, source: Stored) -> dict[str, np.ndarray]:
+    """The source's weights, computing the same for no label and for each class whose name both models know."""
+    weights = dict(source.weights)
+    vectors = weights.pop(CLASS_VECTORS).copy()
+    if not source.config.train.label_dropout:
+        vectors[0] = vectors[1:].mean(axis=0)  # the vector for no label was never trained
+    if not model.config.model.conditional:
+        return weights | {EMBEDDING_BIAS: weights[EMBEDDING_BIAS] + vectors[0]}  # the two are always added together
+    places = places_by_name(source.config.model.classes, model.config.model.classes)
+    return weights | {CLASS_VECTORS: vectors[np.append(NO_LABEL, places) + 1]}

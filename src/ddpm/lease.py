@@ -1,4 +1,4 @@
-"""Keeping a second live trainer out of a workdir, without locking out the restart of a killed one."""
+"""Keeping a second live job away from a workdir or an output, without locking out the restart of a killed one."""
 
 import contextlib
 import os
@@ -12,16 +12,14 @@ import filelock
 from ddpm import files, progress
 from ddpm.errors import UserError
 
-NAME = ".trainer"
 HEARTBEAT_SECS = 10.0
 
 
 @contextlib.contextmanager
-def sole_trainer(workdir: str) -> Iterator[None]:
-    path = os.path.join(workdir, NAME)
-    taken = UserError(f"Another trainer is using {workdir}. Stop it, or choose another --workdir.")
-    files.make_folder(workdir)
-    with (_heartbeat if files.is_remote(workdir) else _lock)(path, taken):
+def held(path: str, refusal: str) -> Iterator[None]:
+    """Hold the lease that the file at `path` stands for, or raise `refusal` if a live job does."""
+    files.make_folder(os.path.dirname(path))
+    with (_heartbeat if files.is_remote(path) else _lock)(path, UserError(refusal)):
         yield
 
 
@@ -36,22 +34,23 @@ def _lock(path: str, taken: UserError) -> Iterator[None]:
     try:
         yield
     finally:
+        files.remove(path)
         lock.release()
 
 
 @contextlib.contextmanager
 def _heartbeat(path: str, taken: UserError) -> Iterator[None]:
-    """Object stores have no locks. A live trainer keeps rewriting the file, so no clocks need to agree."""
+    """Object stores have no locks. A live job keeps rewriting the file, so no clocks need to agree."""
 
     def last_beat() -> bytes | None:
         return files.read(path) if files.exists(path) else None
 
     if (found := last_beat()) is not None:
-        progress.say("Waiting to see whether the last trainer here is still running")
+        progress.say("Waiting to see whether the last job here is still running")
         time.sleep(3 * HEARTBEAT_SECS)
         if last_beat() not in (found, None):
             raise taken
-    # Of two trainers that start together, the one that wrote last goes on.
+    # Of two jobs that start together, the one that wrote last goes on.
     files.write(path, claim := uuid.uuid4().bytes)
     time.sleep(HEARTBEAT_SECS / 10)
     if last_beat() != claim:
