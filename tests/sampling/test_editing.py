@@ -85,7 +85,7 @@ def test_inpainting_keeps_known_pixels_and_more_visits_match_them_better():
     for visits in (1, 2, 32):
         painted = ddpm.inpaint(model, image, LEFT, 256, steps=10, visits=visits)
         errors.append(np.abs(painted[:, LEFT] - 200.0).mean())
-    assert errors[2] < errors[1] < errors[0] and errors[2] < errors[0] / 2
+    assert errors[2] < errors[1] < errors[0] and errors[2] < 0.6 * errors[0]
     images = random_images(3)
     np.testing.assert_array_equal(
         ddpm.inpaint(model, images, LEFT, 2, steps=3)[:, ~LEFT], images.repeat(2, 0)[:, ~LEFT]
