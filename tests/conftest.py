@@ -4,7 +4,7 @@ import hypothesis
 import numpy as np
 import pytest
 
-from ddpm.runtime import load_tensorflow
+from ddpm.system.runtime import load_tensorflow
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.pop("TQDM_DISABLE", None)  # some tests read the progress bar

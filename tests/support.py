@@ -12,9 +12,9 @@ import yaml
 from PIL import Image, ImageCms
 
 import ddpm
-from ddpm import distribute
+from ddpm.formats import checkpoints
 from ddpm.model import DiffusionModel
-from ddpm.storage import checkpoints
+from ddpm.system import distribute
 
 ROOT = Path(__file__).parents[1]
 HUB_MODEL = "google/ddpm-cifar10-32"
@@ -116,7 +116,7 @@ def gaussian_model(overrides=None, spread=0.25):
     from ddpm.diffusion.process import at
 
     def network(x, t):
-        signal, noise = at(model.schedule.signal, t), at(model.schedule.noise, t)
+        signal, noise = at(model.schedule.alpha, t), at(model.schedule.sigma, t)
         variance = (signal * spread) ** 2 + noise**2
         return model.parameterisation.target(x * signal * spread**2 / variance, x * noise / variance, t)
 
@@ -130,7 +130,7 @@ def class_model(overrides=None, strategy=None):
 
     def network(x, t, labels=None, **_):
         mean = 0 if labels is None else tf.gather([0, -0.2, 0.2], labels + 1)[:, None, None, None]
-        signal, noise = at(model.schedule.signal, t), at(model.schedule.noise, t)
+        signal, noise = at(model.schedule.alpha, t), at(model.schedule.sigma, t)
         return mean + (x - signal * mean) * signal * 0.01 / (0.01 * signal**2 + noise**2)
 
     settings = {"model.conditional": True, "model.classes": ["dark", "Light"], "diffusion.prediction": "xstart"}

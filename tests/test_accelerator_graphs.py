@@ -10,14 +10,14 @@ from support import final_state, tiny_config, tpu_strategy_without_hardware
 from tensorflow.python.tpu import tpu_replication
 
 import ddpm
-from ddpm import distribute
 from ddpm.config.reading import PRESETS
 from ddpm.evaluation.likelihood import Likelihood
 from ddpm.evaluation.quality import Quality, load_network
+from ddpm.formats import checkpoints
 from ddpm.model import DiffusionModel
 from ddpm.sampling.choosing import make_plan
 from ddpm.sampling.executor import HISTORY_BLOCK, Row, executor_for, rows
-from ddpm.storage import checkpoints
+from ddpm.system import distribute
 from ddpm.training.step import TrainStep
 from ddpm.training.trainer import Trainer
 

@@ -55,7 +55,7 @@ def test_bound_and_reverse_step(mean, variance):
 
 def test_velocity_is_salimans_and_hos():
     model = random_model(tiny_config({"diffusion.prediction": "v"}))
-    signal, noise = (table[EXPECTED["t"], None, None, None] for table in (model.schedule.signal, model.schedule.noise))
+    signal, noise = (table[EXPECTED["t"], None, None, None] for table in (model.schedule.alpha, model.schedule.sigma))
     velocity = model.parameterisation.target(X0, NOISE, T)
     np.testing.assert_allclose(velocity, signal * NOISE.numpy() - noise * X0.numpy(), atol=1e-6)
     np.testing.assert_allclose(model.parameterisation.x0(velocity, EXPECTED["x_t"], T), X0, atol=1e-5)

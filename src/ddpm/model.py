@@ -15,9 +15,9 @@ from ddpm.diffusion import bound
 from ddpm.diffusion.parameterisation import Parameterisation
 from ddpm.diffusion.process import add_noise, at
 from ddpm.diffusion.schedule import Schedule
-from ddpm.diffusion.weighting import min_snr_weights, timestep_chances
+from ddpm.diffusion.weighting import min_snr_weights, timestep_probabilities
 from ddpm.errors import UserError
-from ddpm.nn.unet import UNet
+from ddpm.networks.unet import UNet
 
 # The whole bound's weight in the hybrid loss (Nichol and Dhariwal 2021, eq. 16).
 HYBRID_WEIGHT = 1e-3
@@ -54,7 +54,7 @@ class DiffusionModel(keras.Model):
         self.origin = Origin()
         self.schedule = Schedule(config.diffusion)
         self.parameterisation = Parameterisation(config.diffusion.prediction, self.schedule)
-        self.timestep_chances = timestep_chances(self.schedule, config.train.log_sigma)
+        self.timestep_probabilities = timestep_probabilities(self.schedule, config.train.log_sigma)
         self._loss_weights = min_snr_weights(self.schedule, self.parameterisation, config.train.min_snr)
         self.learns_variance = config.diffusion.learns_variance
         # The authors clip x0 on the way to the reverse step's mean, but not a mean that is predicted directly.

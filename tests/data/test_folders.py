@@ -11,8 +11,8 @@ from PIL import Image
 from support import random_images, shared
 
 import ddpm
-from ddpm import files
 from ddpm.data import folders
+from ddpm.io import files
 
 IMAGES = random_images(6)
 

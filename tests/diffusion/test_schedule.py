@@ -36,8 +36,8 @@ def test_any_number_of_timesteps_ends_in_noise(name, timesteps):
 def test_the_posterior_keeps_the_marginals(t, stride):
     schedule, earlier = Schedule(DiffusionConfig()), max(t - stride, -1)
     on_x, on_x0, variance = schedule.posterior(t, earlier)
-    assert (on_x * schedule.signal[t] + on_x0) ** 2 == pytest.approx(schedule.alpha_bar_at(earlier))
-    assert (on_x * schedule.noise[t]) ** 2 + variance == pytest.approx(1 - schedule.alpha_bar_at(earlier))
+    assert (on_x * schedule.alpha[t] + on_x0) ** 2 == pytest.approx(schedule.alpha_bar_at(earlier))
+    assert (on_x * schedule.sigma[t]) ** 2 + variance == pytest.approx(1 - schedule.alpha_bar_at(earlier))
 
 
 def test_zero_terminal_snr_keeps_the_first_level_and_the_shape():

@@ -11,8 +11,8 @@ from support import gaussian_model, random_images, random_model, tiny_config
 import ddpm
 from ddpm.cli.main import run
 from ddpm.evaluation import quality, watching
+from ddpm.formats import checkpoints
 from ddpm.sampling import executor
-from ddpm.storage import checkpoints
 
 EVERYTHING = "fid,is,kid,precision,recall,bpd,loss,nearest"
 

@@ -26,13 +26,13 @@ def test_the_bound_of_an_ideal_model_is_near_the_entropy(gaussian_images, schedu
     curve = exact["bpd_by_timestep"]
     assert exact["bpd_prior"] + sum(curve["term"]) == pytest.approx(exact["bpd"])
     assert curve["rate"][0] + exact["bpd_decoder"] == pytest.approx(exact["bpd"])
-    least_error = 1 / (1 / 0.25**2 + (model.schedule.signal / model.schedule.noise) ** 2)
+    least_error = 1 / (1 / 0.25**2 + (model.schedule.alpha / model.schedule.sigma) ** 2)
     np.testing.assert_allclose(curve["x0_mse"], least_error, rtol=0.05)
 
 
 def test_the_loss_of_an_ideal_model_is_analytic(gaussian_images):
     model = gaussian_model()
-    signal, noise = (0.25 * model.schedule.signal) ** 2, model.schedule.noise**2
+    signal, noise = (0.25 * model.schedule.alpha) ** 2, model.schedule.sigma**2
     results = ddpm.evaluate(model, "loss", gaussian_images)
     assert results["loss"] == pytest.approx(np.mean(signal / (signal + noise)), abs=3 * results["loss_error"])
 

@@ -15,7 +15,7 @@ def two_tone_model():
     """The exact denoiser for pixels near -0.5 or 0.5, which no linear table solves exactly."""
 
     def network(x, t):
-        signal, noise = at(model.schedule.signal, t), at(model.schedule.noise, t)
+        signal, noise = at(model.schedule.alpha, t), at(model.schedule.sigma, t)
         variance = (0.3 * signal) ** 2 + noise**2
         centre = 0.5 * tf.tanh(0.5 * signal * x / variance)
         return centre + 0.3**2 * signal / variance * (x - signal * centre)

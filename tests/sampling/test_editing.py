@@ -69,14 +69,18 @@ def test_repainting_stays_on_the_forward_process(steps, visits, name):
     schedule = Schedule(DiffusionConfig(schedule=name))
     plan = repainting(schedule, steps, visits)
     then = schedule.alpha_bar_at(np.append(plan.t[1:], -1))
-    np.testing.assert_allclose(plan.on_x * schedule.signal[plan.t] + plan.on_x0[:, 0], np.sqrt(then), atol=1e-9)
-    np.testing.assert_allclose((plan.on_x * schedule.noise[plan.t]) ** 2 + plan.on_noise**2, 1 - then, atol=1e-9)
+    np.testing.assert_allclose(
+        plan.x_coefficients * schedule.alpha[plan.t] + plan.x0_coefficients[:, 0], np.sqrt(then), atol=1e-9
+    )
+    np.testing.assert_allclose(
+        (plan.x_coefficients * schedule.sigma[plan.t]) ** 2 + plan.noise_coefficients**2, 1 - then, atol=1e-9
+    )
     assert len(plan) == (steps - 1) * visits + 1
 
 
 def test_inpainting_keeps_known_pixels_and_more_visits_match_them_better():
     def flat_images(x, t):  # the exact denoiser for images of one grey, which is N(0, 0.4^2)
-        signal, noise = at(model.schedule.signal, t), at(model.schedule.noise, t)
+        signal, noise = at(model.schedule.alpha, t), at(model.schedule.sigma, t)
         gain = 0.16 * signal / (0.16 * signal**2 + noise**2 / 192)
         return gain * tf.reduce_mean(x, [1, 2, 3], keepdims=True) + 0 * x
 

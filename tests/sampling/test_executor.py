@@ -24,7 +24,7 @@ def test_samplers_reach_a_known_distribution(prediction):
 
 def test_ddim_recomputes_the_noise_from_the_clipped_image():
     model = model_with_network(tiny_config({"diffusion.prediction": "xstart"}), lambda x, t: 1.5 * x)
-    signal, noise, x = model.schedule.signal, model.schedule.noise, normal(2, 8, 8, 3)
+    signal, noise, x = model.schedule.alpha, model.schedule.sigma, normal(2, 8, 8, 3)
     x0 = np.clip(1.5 * x, -1, 1)
     halfway = signal[499] * x0 + noise[499] * (x - signal[999] * x0) / noise[999]
     np.testing.assert_allclose(draw(model, 2, "ddim", 2, x), np.clip(1.5 * halfway, -1, 1), atol=1e-5)

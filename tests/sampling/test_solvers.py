@@ -25,14 +25,16 @@ def states(plan, denoise, x, noises=None):
     past, result = [], []
     for i, t in enumerate(plan.t):
         past.insert(0, denoise(x, t))
-        x = plan.on_x[i] * x + sum(weight * x0 for weight, x0 in zip(plan.on_x0[i], past, strict=False))
-        result.append(x := x + (0 if noises is None else plan.on_noise[i] * noises[i]))
+        x = plan.x_coefficients[i] * x + sum(
+            weight * x0 for weight, x0 in zip(plan.x0_coefficients[i], past, strict=False)
+        )
+        result.append(x := x + (0 if noises is None else plan.noise_coefficients[i] * noises[i]))
     return result
 
 
 def deviation(t):
     """Of x_t, for Gaussian images. The ODE just rescales x by it."""
-    return np.hypot(FINE.signal[t] * SPREAD, FINE.noise[t])
+    return np.hypot(FINE.alpha[t] * SPREAD, FINE.sigma[t])
 
 
 # Multistep methods begin with a first-order step, which caps their order at 2, or at 3 once it is corrected.
@@ -45,7 +47,7 @@ def test_order_of_convergence(name, order):
             np.interp(np.linspace(0, 1, count) * 7.6 - 5.06, FINE.log_snr[::-1] / 2, np.arange(100_000)[::-1])
         ).astype(int)
         plan = SAMPLERS[name].solve(FINE, times, *SAMPLERS[name].options)
-        x = states(plan, lambda x, t: x * FINE.signal[t] * SPREAD**2 / deviation(t) ** 2, deviation(times[0]))
+        x = states(plan, lambda x, t: x * FINE.alpha[t] * SPREAD**2 / deviation(t) ** 2, deviation(times[0]))
         return abs(x[-2] / deviation(times[-1]) - 1)
 
     assert np.log2(error(80) / error(160)) > order - 0.25
@@ -74,7 +76,7 @@ def test_every_solver_is_sound_for_every_model(schedule, prediction):
 def test_starting_below_the_top_keeps_a_dark_image_on_its_path(name):
     model = gaussian_model({"diffusion.schedule": "cosine", "sample.clip": False})
     schedule, plan = model.schedule, make_plan(model, name, 5, "logistic")
-    on_path = -0.9 * (schedule.signal - schedule.noise * schedule.signal[-1] / schedule.noise[-1])
+    on_path = -0.9 * (schedule.alpha - schedule.sigma * schedule.alpha[-1] / schedule.sigma[-1])
     np.testing.assert_allclose(states(plan, lambda x, t: -0.9, 0.0)[:-1], on_path[plan.t[1:]], atol=1e-9)
 
 
@@ -116,13 +118,13 @@ def test_agreement_with_diffusers(name, scheduler, settings):
     theirs.set_timesteps(10)
 
     def denoise(x, t):
-        return np.tanh(x * schedule.signal[t] + t / 2000)
+        return np.tanh(x * schedule.alpha[t] + t / 2000)
 
     plan = SAMPLERS[name].solve(schedule, make_grid("uniform", schedule, 10), *SAMPLERS[name].options)
-    x = torch.tensor(noises[-1] / (schedule.signal[-1] if name == "heun" else 1))  # its x is not scaled by the signal
+    x = torch.tensor(noises[-1] / (schedule.alpha[-1] if name == "heun" else 1))  # its x is not scaled by the signal
     for i, t in enumerate(theirs.timesteps):
         seen, at = theirs.scale_model_input(x, t).numpy(), int(t)
-        eps = torch.tensor((seen - schedule.signal[at] * denoise(seen, at)) / schedule.noise[at])
+        eps = torch.tensor((seen - schedule.alpha[at] * denoise(seen, at)) / schedule.sigma[at])
         x = theirs.step(
             eps, t, x, **({"variance_noise": torch.tensor(noises[i])} if name == "dpm_sde" else {})
         ).prev_sample
@@ -131,7 +133,9 @@ def test_agreement_with_diffusers(name, scheduler, settings):
 
 def test_fixedlarge_noise_is_only_for_single_timesteps():
     schedule, times = Schedule(DiffusionConfig()), np.array([999, 998, 500])
-    large, small = (solvers.ancestral(schedule, times, variance).on_noise for variance in ("fixedlarge", "fixedsmall"))
+    large, small = (
+        solvers.ancestral(schedule, times, variance).noise_coefficients for variance in ("fixedlarge", "fixedsmall")
+    )
     np.testing.assert_allclose(large, [0.02**0.5, small[1], 0])
 
 

@@ -10,7 +10,7 @@ import pytest
 from support import assert_close, command, final_state, free_port, normal, random_model, tiny_config, write_config
 
 import ddpm
-from ddpm.storage import checkpoints
+from ddpm.formats import checkpoints
 from ddpm.training.gradients import microbatch_size
 
 SETTINGS = {"model.dropout": 0, "train.steps": 4, "train.learning_rate": 1e-3}

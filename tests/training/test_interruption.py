@@ -12,8 +12,8 @@ import pytest
 from support import command, final_state, tiny_config, write_config
 
 import ddpm
-from ddpm import files, lease
-from ddpm.storage import checkpoints
+from ddpm.formats import checkpoints
+from ddpm.io import files, lease
 from ddpm.training.workdir import LEASE, sole_trainer
 
 EVERY_STEP = {"train.checkpoint_secs": 0, "train.summary_every": 1, "train.steps": 1_000_000}

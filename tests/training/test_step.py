@@ -4,9 +4,9 @@ import tensorflow as tf
 from support import assert_close, normal, random_images, random_model, reference, shared, tiny_config
 
 import ddpm
-from ddpm import distribute
 from ddpm.diffusion.process import from_pixels
-from ddpm.storage import loading
+from ddpm.formats import loading
+from ddpm.system import distribute
 from ddpm.training.gradients import Batch
 from ddpm.training.optimizers import RMSProp
 from ddpm.training.step import TrainStep

@@ -7,8 +7,8 @@ from PIL import Image
 from support import final_state, normal, random_images, tiny_config
 
 import ddpm
+from ddpm.formats import checkpoints
 from ddpm.sampling import executor
-from ddpm.storage import checkpoints
 from ddpm.training import reporting
 from ddpm.training.step import TrainStep
 

@@ -3,7 +3,7 @@ import pytest
 from support import assert_close, final_state, normal, random_model, tiny_config
 
 import ddpm
-from ddpm.storage.stored import Stored
+from ddpm.formats.stored import Stored
 from ddpm.training.warm_start import inherit, warm_start
 
 # The first step of a warm-up has a rate of zero, so it leaves the weights as they were loaded.

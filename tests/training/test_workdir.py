@@ -9,7 +9,7 @@ import pytest
 from support import contents, final_state, tiny_config
 
 import ddpm
-from ddpm.storage import checkpoints
+from ddpm.formats import checkpoints
 from ddpm.training import retention
 
 WEIGHTS = {"ema": {"w": types.SimpleNamespace(numpy=lambda: np.ones(1, np.float32))}}

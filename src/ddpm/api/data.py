@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ddpm import files, outputs
 from ddpm.config import Config, load_config
+from ddpm.data import writing
+from ddpm.data.labels import Labelled
+from ddpm.data.pictures import Target
 from ddpm.errors import UserError
-from ddpm.images import writing
-from ddpm.images.reading import Target
-from ddpm.labels import Labelled
-from ddpm.runtime import load_tensorflow
+from ddpm.io import files, outputs
+from ddpm.system.runtime import load_tensorflow
 
 if TYPE_CHECKING:
     from ddpm.data.decoded import ImageSet

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ddpm import files
 from ddpm.api.models import check_model
 from ddpm.config.schema import MAX_SAMPLES
+from ddpm.data import writing
+from ddpm.data.labels import Labels, class_numbers
+from ddpm.data.pictures import Target
 from ddpm.errors import UserError, check_seed, check_whole
-from ddpm.images import writing
-from ddpm.images.reading import Target
-from ddpm.labels import Labels, class_numbers
+from ddpm.io import files
 
 if TYPE_CHECKING:
     from ddpm.data.inputs import Input, Inputs
@@ -149,7 +149,7 @@ def invert(
 ) -> np.ndarray:
     """The noises, float32 NHWC, from which `ddpm.sample` draws these images, given the same labels and guidance."""
     from ddpm.sampling.choosing import checked_guidance
-    from ddpm.sampling.steering import choose_labels
+    from ddpm.sampling.guidance import choose_labels
 
     check_model(model)
     x0, steps = _read(model, images)[0], _steps(model, steps, INVERSION_STEPS)
@@ -207,8 +207,8 @@ class _Edit:
 
     def noised(self, x0: np.ndarray, plan: Plan, examples: np.ndarray) -> np.ndarray:
         """x at the plan's first time."""
-        from ddpm import randomness
         from ddpm.diffusion.process import add_noise
+        from ddpm.system import randomness
 
         x, keys = np.empty_like(x0), randomness.key(self.seed, randomness.Purpose.EDITING_NOISE, 0, examples)
         for part in (slice(first, first + NOISED_AT_ONCE) for first in range(0, len(x0), NOISED_AT_ONCE)):
@@ -216,9 +216,9 @@ class _Edit:
         return x
 
     def finish(self, plan: Plan, start: np.ndarray | None = None, **steering: Any) -> np.ndarray:
-        from ddpm.distribute import is_chief
         from ddpm.sampling.executor import generate, to_pixels
-        from ddpm.sampling.steering import Steering
+        from ddpm.sampling.guidance import Steering
+        from ddpm.system.distribute import is_chief
 
         count = len(steering["known"] if start is None else start)
         labels = None if self.labels is None else np.repeat(self.labels, self.num)  # in turn over the input images
@@ -256,7 +256,7 @@ def _invert(
     from ddpm.sampling.choosing import kept_in_range
     from ddpm.sampling.editing import inversion
     from ddpm.sampling.executor import run_from
-    from ddpm.sampling.steering import Steering
+    from ddpm.sampling.guidance import Steering
 
-    plan, x = inversion(model.schedule, steps, guidance), np.float32(model.schedule.signal[0]) * x0
+    plan, x = inversion(model.schedule, steps, guidance), np.float32(model.schedule.alpha[0]) * x0
     return run_from(model, kept_in_range(model, plan), x, 0, Steering(labels))

@@ -6,18 +6,19 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ddpm import files, outputs, progress
 from ddpm.api import models
 from ddpm.api.data import Images, image_target
 from ddpm.config import Config, load_config
 from ddpm.config.schema import SAMPLER_SETTINGS
 from ddpm.errors import NumericalError, UserError
+from ddpm.io import files, outputs
+from ddpm.system import progress
 
 if TYPE_CHECKING:
-    from ddpm.distribute import Strategy
     from ddpm.evaluation.evaluator import Evaluator
+    from ddpm.formats.stored import Weights
     from ddpm.model import DiffusionModel
-    from ddpm.storage.stored import Weights
+    from ddpm.system.distribute import Strategy
 
 
 def evaluate(
@@ -69,7 +70,7 @@ def evaluate(
         config = load_config(config, shape | {"evaluate.num": settings.get("num") or images.count})
     evaluator = _evaluator(strategy, config, reference, validation)
     if save_stats is not None:
-        from ddpm.distribute import is_chief
+        from ddpm.system.distribute import is_chief
 
         with outputs.claimed(files.normalise(save_stats), overwrite, [], writes=is_chief(strategy)):
             evaluator.save_statistics(files.normalise(save_stats))

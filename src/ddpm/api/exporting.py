@@ -7,9 +7,9 @@ import functools
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from ddpm import files, outputs
 from ddpm.api.models import check_model
 from ddpm.errors import UserError, suggestion
+from ddpm.io import files, outputs
 
 if TYPE_CHECKING:
     from ddpm.model import DiffusionModel
@@ -59,10 +59,9 @@ def export(
 ) -> None:
     """Write the model to the folder `out`. The sampler's settings are for a `saved_model`, which has one built in."""
     check_model(model)
-    from ddpm.distribute import is_chief
-    from ddpm.sampling import saved_model
+    from ddpm.formats import ddpm_export, diffusers_export, saved_model
     from ddpm.sampling.choosing import make_plan
-    from ddpm.storage import ddpm_export, diffusers_export
+    from ddpm.system.distribute import is_chief
 
     path = files.normalise(out)
     check_export(path, format, overwrite, sampler, steps, grid, guidance)

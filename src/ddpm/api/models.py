@@ -7,16 +7,17 @@ import functools
 import reprlib
 from typing import TYPE_CHECKING, Any
 
-from ddpm import files, progress
-from ddpm import tpu as tpus
 from ddpm.config import load_config
 from ddpm.errors import UserError, check_whole
-from ddpm.runtime import load_tensorflow
+from ddpm.io import files
+from ddpm.system import progress
+from ddpm.system import tpu as tpus
+from ddpm.system.runtime import load_tensorflow
 
 if TYPE_CHECKING:
-    from ddpm.distribute import Strategy
+    from ddpm.formats.stored import Weights
     from ddpm.model import DiffusionModel
-    from ddpm.storage.stored import Weights
+    from ddpm.system.distribute import Strategy
 
 MAX_CPU_REPLICAS = 64
 
@@ -39,7 +40,7 @@ def strategy(tpu: str | None = None, cpu_replicas: int | None = None, cores_per_
 def _strategy(tpu: str | None, cpu_replicas: int | None, cores_per_replica: int) -> Strategy:
     address = tpus.prepare(tpu).address if tpu else None
     load_tensorflow()
-    from ddpm.distribute import make_strategy
+    from ddpm.system.distribute import make_strategy
 
     return make_strategy(address, cpu_replicas, cores_per_replica)
 
@@ -55,7 +56,7 @@ def load(
 ) -> DiffusionModel:
     """A model from a run folder, one checkpoint, an export, a TF1 checkpoint, a diffusers folder or a Hub id."""
     strategy = strategy or _strategy(None, None, 1)
-    from ddpm.storage import loading
+    from ddpm.formats import loading
 
     stored = loading.read(source, weights, image_size)
     given: dict[str, Any] = {"model.precision": precision, "sample.batch_size": batch_size}

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ddpm import files, outputs
 from ddpm.api.models import check_model
 from ddpm.config.schema import MAX_SAMPLES
+from ddpm.data import writing
+from ddpm.data.labels import Labelled, Labels
 from ddpm.errors import UserError, check_seed, check_whole
-from ddpm.images import writing
-from ddpm.labels import Labelled, Labels
+from ddpm.io import files, outputs
 
 if TYPE_CHECKING:
     from ddpm.model import DiffusionModel
+    from ddpm.sampling.guidance import Steering
     from ddpm.sampling.plan import Plan
-    from ddpm.sampling.steering import Steering
 
 MAX_CALIBRATED_STEPS = 30
 GIF_FRAMES = 50
@@ -87,9 +87,9 @@ def save_samples(
 
     With `frames`, or to a `.gif`, it writes the progression.
     """
-    from ddpm.distribute import is_chief
-    from ddpm.resumable import Workspace
+    from ddpm.io.resumable import Workspace
     from ddpm.sampling.executor import stored_samples
+    from ddpm.system.distribute import is_chief
 
     path, job = files.normalise(out), _job(model, num, seed, sampler, steps, grid, labels, guidance, share_until)
     if frames is None and writing.output_kind(path) == ".gif":
@@ -119,8 +119,8 @@ def calibrate(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Fit a sampler of `steps` calls to this model and write it to the `.json` file `out`. Returns its errors."""
-    from ddpm.distribute import is_chief
     from ddpm.sampling import calibration, plan_files
+    from ddpm.system.distribute import is_chief
 
     path = files.normalise(out)
     check_model(model)
@@ -153,7 +153,7 @@ def _job(
     share_until: int | None = None,
 ) -> _Job:
     from ddpm.sampling.choosing import make_plan
-    from ddpm.sampling.steering import Steering, choose_labels
+    from ddpm.sampling.guidance import Steering, choose_labels
 
     check_model(model)
     check_whole("num", num, 1, MAX_SAMPLES)
@@ -162,9 +162,9 @@ def _job(
     if share_until is None:
         return _Job(plan, Steering(numbers))
     check_whole("share_until", share_until, 0, model.schedule.timesteps - 1)
-    if sampler is None and not plan.on_noise.any():
+    if sampler is None and not plan.noise_coefficients.any():
         plan = make_plan(model, STOCHASTIC_SAMPLER, steps, grid, guidance)
-    if not plan.on_noise.any():
+    if not plan.noise_coefficients.any():
         raise UserError(
             f"With {plan.name}, samples that share a latent never part. Use --sampler dpm_sde or ancestral."
         )

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ddpm import files, progress
 from ddpm.api import models
 from ddpm.api.data import Images
 from ddpm.config import Config, load_config
 from ddpm.config.reading import ConfigSource, Overrides
 from ddpm.errors import UserError
+from ddpm.io import files
+from ddpm.system import progress
 
 if TYPE_CHECKING:
-    from ddpm.distribute import Strategy
     from ddpm.model import DiffusionModel
+    from ddpm.system.distribute import Strategy
 
 
 def train(
@@ -34,8 +35,8 @@ def train(
     settings, workdir = plan_run(config, workdir, data, overrides)
     strategy = strategy or models.strategy()
     from ddpm.data.opening import located, training_images
-    from ddpm.distribute import is_chief
-    from ddpm.storage import checkpoints, loading
+    from ddpm.formats import checkpoints, loading
+    from ddpm.system.distribute import is_chief
     from ddpm.training import resuming
     from ddpm.training import workdir as folder
     from ddpm.training.evaluating import make_evaluator

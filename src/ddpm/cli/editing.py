@@ -3,11 +3,11 @@
 from typing import Any
 
 import ddpm
-from ddpm import files
 from ddpm.cli import options as shared
 from ddpm.cli.options import Command, Options
+from ddpm.data import writing
 from ddpm.errors import UserError
-from ddpm.images import writing
+from ddpm.io import files
 
 
 class Vary(Command):

@@ -1,11 +1,11 @@
 """`ddpm export`."""
 
 import ddpm
-from ddpm import files
 from ddpm.api.exporting import check_export
 from ddpm.cli import options as shared
 from ddpm.cli.options import Command, Options
 from ddpm.config.schema import SAMPLER_SETTINGS
+from ddpm.io import files
 
 
 class Export(Command):

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from ddpm import files, tpu
 from ddpm.cli import editing, evaluating, exporting, sampling, training
 from ddpm.cli.options import Command, Options
 from ddpm.config import Config
 from ddpm.config.reading import flatten
 from ddpm.errors import NumericalError, UserError, first_line, suggestion
-from ddpm.runtime import own_the_process
+from ddpm.io import files
+from ddpm.system import tpu
+from ddpm.system.runtime import own_the_process
 
 COMMANDS: dict[str, Command] = {
     "train": training.Train(),

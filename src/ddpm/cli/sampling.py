@@ -1,13 +1,13 @@
 """`ddpm sample` and `ddpm calibrate`."""
 
 import ddpm
-from ddpm import files
 from ddpm.api.sampling import check_calibration
 from ddpm.cli import options as shared
 from ddpm.cli.options import Command, Options
 from ddpm.config.schema import MAX_SAMPLES, SAMPLER_SETTINGS
+from ddpm.data import writing
 from ddpm.errors import check_whole
-from ddpm.images import writing
+from ddpm.io import files
 
 
 class Sample(Command):

@@ -9,9 +9,9 @@ from typing import Any, TypeVar, get_args, get_origin
 import pydantic
 import yaml
 
-from ddpm import files
 from ddpm.config.schema import Config, Section
 from ddpm.errors import UserError, suggestion
+from ddpm.io import files
 
 PRESETS = Path(__file__).parents[1] / "presets"
 MAX_BYTES = 2**20

@@ -16,11 +16,11 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from ddpm import files
+from ddpm.data.labels import MAX_CLASSES
+from ddpm.data.pictures import Target, fit_arrays
 from ddpm.data.source import Chunk, Source, check_split, damaged
 from ddpm.errors import UserError
-from ddpm.images.reading import Target, fit_arrays
-from ddpm.labels import MAX_CLASSES
+from ddpm.io import files
 
 CHUNK_BYTES = 2**23
 CHUNK_IMAGES = 256

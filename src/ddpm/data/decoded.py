@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ddpm import cache, files, progress
-from ddpm.data.rows import Rows
+from ddpm.data.labels import in_order
+from ddpm.data.pictures import Target
 from ddpm.data.source import Source
 from ddpm.errors import UserError
-from ddpm.images.reading import Target
-from ddpm.labels import in_order
+from ddpm.io import cache, files
+from ddpm.io.rows import Rows
+from ddpm.system import progress
 
 # Raise this when decoding or the entry's layout changes; older entries are then made again.
 CACHE_VERSION = 4

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from ddpm import files
 from ddpm.data import splits
+from ddpm.data.pictures import Target, Unreadable, formats_by_extension
 from ddpm.data.source import FILES_PER_CHUNK, Chunk, Encoded, Source, damaged, decode_chunk
-from ddpm.images.reading import Target, Unreadable, formats_by_extension
+from ddpm.io import files
 
 LITTER = {
     "__macosx",

@@ -7,11 +7,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from PIL import Image
 
-from ddpm import files, progress
 from ddpm.data.folders import looks_like_image
 from ddpm.data.opening import load_images
+from ddpm.data.pictures import Picture, Target, Unreadable, decode, fit_arrays, from_pillow
 from ddpm.errors import UserError
-from ddpm.images.reading import Picture, Target, Unreadable, decode, fit_arrays, from_pillow
+from ddpm.io import files
+from ddpm.system import progress
 
 MAX_VALUES = 2**28
 

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ddpm import files
 from ddpm.config import DataConfig
 from ddpm.data import decoded
 from ddpm.data.arrays import IDX_IMAGES, IdxSource, MemorySource, NpySource, NpzSource
 from ddpm.data.folders import FolderSource, ZipSource, is_litter, looks_like_image
+from ddpm.data.pictures import Target
 from ddpm.data.records import RECORD_FILE, RecordSource
 from ddpm.data.source import Source
 from ddpm.data.splits import ALL, TRAIN
 from ddpm.errors import UserError, suggestion
-from ddpm.images.reading import Target
-from ddpm.runtime import on_this_machine, quiet_logging
+from ddpm.io import files
+from ddpm.system.runtime import on_this_machine, quiet_logging
 
 PACKAGED = Path(__file__).with_name("packaged")
 BY_EXTENSION: dict[str, Callable[[str, str], Source]] = {".npz": NpzSource, ".npy": NpySource, ".zip": ZipSource}

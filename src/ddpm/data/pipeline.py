@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from ddpm.data.rows import Rows
-from ddpm.labels import NO_LABEL
-from ddpm.randomness import Purpose
+from ddpm.data.labels import NO_LABEL
+from ddpm.io.rows import Rows
+from ddpm.system.randomness import Purpose
 
 
 def training_batches(

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ddpm import files
 from ddpm.data import splits
+from ddpm.data.pictures import Target, fit_arrays
 from ddpm.data.source import Chunk, Source, damaged
 from ddpm.errors import UserError
-from ddpm.images.reading import Target, fit_arrays
+from ddpm.io import files
 
 RECORD_FILE = re.compile(r"\.tfrecords?(-\d+-of-\d+)?$", re.IGNORECASE)
 RESOLUTION = re.compile(r"-r(\d\d)\.tfrecords$")

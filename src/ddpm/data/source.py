@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from ddpm.data.pictures import NotAnImage, Picture, Target, Unreadable, decode
 from ddpm.errors import UserError, first_line, suggestion
-from ddpm.images.reading import NotAnImage, Picture, Target, Unreadable, decode
 
 FILES_PER_CHUNK = 64
 

@@ -12,10 +12,10 @@ from unittest import mock
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.download import downloader
 
-from ddpm import files
+from ddpm.data.pictures import Target
 from ddpm.data.source import FILES_PER_CHUNK, Chunk, Encoded, Source, decode_chunk
 from ddpm.errors import UserError, first_line, suggestion
-from ddpm.images.reading import Target
+from ddpm.io import files
 
 # With its own ten, it takes over three minutes to report that there is no network.
 RETRIES = 4

@@ -17,7 +17,7 @@ def from_pixels(images: tf.Tensor) -> tf.Tensor:
 
 def add_noise(schedule: Schedule, x0: tf.Tensor, t: tf.Tensor, eps: tf.Tensor) -> tf.Tensor:
     """A draw from q(x_t | x0) (eq. 4)."""
-    return at(schedule.signal, t) * x0 + at(schedule.noise, t) * eps
+    return at(schedule.alpha, t) * x0 + at(schedule.sigma, t) * eps
 
 
 def posterior_mean(schedule: Schedule, x0: tf.Tensor, x: tf.Tensor, t: tf.Tensor) -> tf.Tensor:

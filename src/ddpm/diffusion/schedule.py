@@ -41,7 +41,11 @@ def _without_last_signal(betas: np.ndarray) -> np.ndarray:
 
 
 class Schedule:
-    """x_t = signal[t] * x0 + noise[t] * eps (eq. 4), and the posterior q(x_{t-1} | x_t, x0) (eq. 7)."""
+    """x_t = alpha[t] * x0 + sigma[t] * eps (eq. 4), and the posterior q(x_{t-1} | x_t, x0) (eq. 7).
+
+    `alpha` and `sigma` are as in Kingma et al. 2021: `alpha` is the square root of the paper's alpha-bar. What Karras
+    et al. 2022 call sigma, the noise level, is `sigma / alpha`.
+    """
 
     def __init__(self, config: DiffusionConfig, last: int | None = None) -> None:
         """With `last`, the schedule ends at that timestep."""
@@ -51,9 +55,9 @@ class Schedule:
             self.betas = np.minimum(_without_last_signal(self.betas), MAX_BETA)
         self.betas = self.betas[: self.timesteps]
         self.alpha_bar = np.cumprod(1 - self.betas)
-        self.signal = np.sqrt(self.alpha_bar)
-        self.noise = np.sqrt(1 - self.alpha_bar)
-        self.log_snr = 2 * np.log(self.signal / self.noise)
+        self.alpha = np.sqrt(self.alpha_bar)
+        self.sigma = np.sqrt(1 - self.alpha_bar)
+        self.log_snr = 2 * np.log(self.alpha / self.sigma)
         t = np.arange(self.timesteps)
         self.posterior_x, self.posterior_x0, variance = self.posterior(t, t - 1)
         # The posterior has no variance at t = 0; the authors borrow that of t = 1.

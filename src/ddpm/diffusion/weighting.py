@@ -7,7 +7,7 @@ from ddpm.diffusion.parameterisation import Parameterisation
 from ddpm.diffusion.schedule import Schedule
 
 
-def timestep_chances(schedule: Schedule, log_sigma: tuple[float, float] | None) -> np.ndarray:
+def timestep_probabilities(schedule: Schedule, log_sigma: tuple[float, float] | None) -> np.ndarray:
     """Uniform, or for each t the chance that a normal log(noise / signal) falls nearest to it (Karras et al. 2022)."""
     if log_sigma is None:
         return np.full(schedule.timesteps, 1 / schedule.timesteps)

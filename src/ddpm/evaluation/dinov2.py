@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from ddpm import hub
 from ddpm.evaluation.features import FeatureNetwork, resized_rgb
-from ddpm.storage import torch_files
+from ddpm.formats import torch_files
+from ddpm.io import hub
 
 REPOSITORY, WEIGHTS = "facebook/dinov2-small", "model.safetensors"
 SIDE, PATCH, HEAD_CHANNELS, LAYERS = 224, 14, 64, 12

@@ -5,24 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from ddpm import distribute, files, progress
 from ddpm.config import Config
 from ddpm.config.schema import FEATURE_METRICS
 from ddpm.data.decoded import ImageSet
-from ddpm.data.rows import Rows
+from ddpm.data.writing import grid
 from ddpm.errors import UserError
 from ddpm.evaluation import memorisation, statistics, tfgan
 from ddpm.evaluation.likelihood import Likelihood
 from ddpm.evaluation.quality import Quality, load_network
 from ddpm.evaluation.references import labels_of
 from ddpm.evaluation.report import Report, rate_distortion_plot
-from ddpm.images.writing import grid
+from ddpm.io import files
+from ddpm.io.resumable import Workspace
+from ddpm.io.rows import Rows
 from ddpm.model import DiffusionModel
-from ddpm.resumable import Workspace
 from ddpm.sampling.choosing import make_plan
 from ddpm.sampling.executor import stored_samples
+from ddpm.sampling.guidance import Steering, choose_labels
 from ddpm.sampling.plan import Plan
-from ddpm.sampling.steering import Steering, choose_labels
+from ddpm.system import distribute, progress
 
 SAMPLES_SHOWN = 64
 FEWEST_IMAGES = 4

@@ -10,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from ddpm import cache, files, progress
 from ddpm.errors import UserError, first_line
 from ddpm.evaluation.features import FeatureNetwork, resized_rgb
+from ddpm.io import cache, files
+from ddpm.system import progress
 
 URL = "https://storage.googleapis.com/download.tensorflow.org/models/frozen_inception_v1_2015_12_05_v4.tar.gz"
 GRAPH = "inceptionv1_for_inception_score_tpu.pb"

@@ -8,18 +8,18 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from ddpm import distribute, memory, randomness
 from ddpm.data.decoded import ImageSet
+from ddpm.data.labels import NO_LABEL
 from ddpm.diffusion.bound import prior_term
 from ddpm.diffusion.process import from_pixels
 from ddpm.diffusion.schedule import Schedule
 from ddpm.errors import NumericalError
 from ddpm.evaluation.mapping import map_images
 from ddpm.evaluation.scores import mean_with_error
-from ddpm.labels import NO_LABEL
+from ddpm.io.resumable import Workspace
 from ddpm.model import DiffusionModel
-from ddpm.randomness import Purpose
-from ddpm.resumable import Workspace
+from ddpm.system import distribute, memory, randomness
+from ddpm.system.randomness import Purpose
 
 BOUND_CALLS = 24
 LOSS_CALLS = 8
@@ -34,10 +34,10 @@ def proposal(schedule: Schedule) -> np.ndarray:
     return np.append(0, 0.9 * expected / expected.sum() + 0.1 / len(expected))
 
 
-def stratified(chances: np.ndarray, strata: int, seed: int, example: int) -> np.ndarray:
+def stratified(probabilities: np.ndarray, strata: int, seed: int, example: int) -> np.ndarray:
     """One timestep from each of `strata` equally likely parts of the distribution."""
     offsets = np.random.RandomState([seed, Purpose.EVALUATION_TIMESTEP, example]).random_sample(strata)
-    return np.searchsorted(np.cumsum(chances)[:-1], (np.arange(strata) + offsets) / strata, side="right")
+    return np.searchsorted(np.cumsum(probabilities)[:-1], (np.arange(strata) + offsets) / strata, side="right")
 
 
 class Likelihood:
@@ -68,7 +68,7 @@ class Likelihood:
 
     def loss(self, space: Workspace, images: ImageSet, seed: int, labels: np.ndarray | None = None) -> dict[str, Any]:
         """The training objective, without dropout or flips."""
-        times = functools.partial(stratified, self.model.timestep_chances, LOSS_CALLS, seed)
+        times = functools.partial(stratified, self.model.timestep_probabilities, LOSS_CALLS, seed)
         losses = self._measure(space, "loss", self.loss_step, 1, times, images, labels, seed)
         return dict(zip(("loss", "loss_error"), mean_with_error(losses.mean(axis=(1, 2), dtype=float)), strict=True))
 
@@ -78,12 +78,14 @@ class Likelihood:
         """Eq. 5, summed over every t, or without bias from the decoder's term and a few others for each image."""
         schedule, count = self.model.schedule, images.count
         exact = exact or schedule.timesteps <= BOUND_CALLS
-        chances = proposal(schedule)
-        weight = np.ones(schedule.timesteps) if exact else np.append(1, 1 / (chances[1:] * (BOUND_CALLS - 1)))
+        probabilities = proposal(schedule)
+        weight = np.ones(schedule.timesteps) if exact else np.append(1, 1 / (probabilities[1:] * (BOUND_CALLS - 1)))
 
         def times(example: int) -> np.ndarray:
             return (
-                np.arange(len(weight)) if exact else np.append(0, stratified(chances, BOUND_CALLS - 1, seed, example))
+                np.arange(len(weight))
+                if exact
+                else np.append(0, stratified(probabilities, BOUND_CALLS - 1, seed, example))
             )
 
         measured = self._measure(space, "bound", self.bound_step, 2, times, images, labels, seed)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ddpm import distribute, progress
 from ddpm.data.pipeline import evaluation_batches
-from ddpm.data.rows import Rows
-from ddpm.runtime import on_this_machine
+from ddpm.io.rows import Rows
+from ddpm.system import distribute, progress
+from ddpm.system.runtime import on_this_machine
 
 
 def map_images(

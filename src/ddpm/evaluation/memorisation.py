@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ddpm.data.rows import Rows
+from ddpm.data.writing import grid
 from ddpm.evaluation.scores import squared_distances
-from ddpm.images.writing import grid
+from ddpm.io.rows import Rows
 
 NEIGHBOURS = 4
 ROWS_SHOWN = 16

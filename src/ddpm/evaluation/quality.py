@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ddpm import cache, distribute, files
 from ddpm.data.decoded import ImageSet
-from ddpm.data.rows import Rows
 from ddpm.errors import UserError
 from ddpm.evaluation import scores, statistics
 from ddpm.evaluation.dinov2 import Dinov2
 from ddpm.evaluation.features import FeatureNetwork
 from ddpm.evaluation.inception import Inception
 from ddpm.evaluation.mapping import map_images
-from ddpm.resumable import Workspace
+from ddpm.io import cache, files
+from ddpm.io.resumable import Workspace
+from ddpm.io.rows import Rows
+from ddpm.system import distribute
 
 FEATURE_BATCH = {"CPU": 8, "GPU": 128, "TPU": 64}
 MOST_FOR_REAL_IS = 50_000

@@ -4,15 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpm import files, progress
 from ddpm.config import Config
 from ddpm.data.decoded import ImageSet
+from ddpm.data.labels import NO_LABEL, places_by_name, renumbered
 from ddpm.data.opening import Images, is_path, load_images, training_images
+from ddpm.data.pictures import Target
 from ddpm.errors import UserError
 from ddpm.evaluation import statistics
-from ddpm.images.reading import Target
-from ddpm.labels import NO_LABEL, places_by_name, renumbered
+from ddpm.io import files
 from ddpm.model import DiffusionModel
+from ddpm.system import progress
 
 
 class References(NamedTuple):

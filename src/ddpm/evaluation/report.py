@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ddpm import files, progress
-from ddpm.images.writing import write_png
-from ddpm.summaries import Summaries
+from ddpm.data.writing import write_png
+from ddpm.io import files
+from ddpm.io.summaries import Summaries
+from ddpm.system import progress
 
 
 @dataclasses.dataclass

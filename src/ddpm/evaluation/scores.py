@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from ddpm.evaluation import tfgan
 from ddpm.evaluation.statistics import Statistics
-from ddpm.runtime import quiet_logging
+from ddpm.system.runtime import quiet_logging
 
 BLOCK = 1024
 IS_SPLITS = 10

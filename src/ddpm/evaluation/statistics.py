@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpm import files
 from ddpm.data.source import damaged
 from ddpm.errors import UserError
+from ddpm.io import files
 
 
 class Statistics(NamedTuple):

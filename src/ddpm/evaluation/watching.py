@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from time import sleep
 
-from ddpm import files, progress
-from ddpm.distribute import Strategy
 from ddpm.errors import UserError
+from ddpm.formats import checkpoints, loading
+from ddpm.formats.stored import Weights
+from ddpm.io import files
 from ddpm.model import DiffusionModel
-from ddpm.storage import checkpoints, loading
-from ddpm.storage.stored import Weights
+from ddpm.system import progress
+from ddpm.system.distribute import Strategy
 
 POLL_SECS = 2
 

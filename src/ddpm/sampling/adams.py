@@ -1,8 +1,8 @@
 """The default sampler: an Adams predictor-corrector for the probability-flow ODE.
 
-x / noise is the starting noise plus the integral of x0 over signal / noise. Unlike UniPC, this takes x0 to be a
-polynomial in sigma / (sigma + 12), which stays finite at both ends of the path. So the first call can come well
-after t = T and the last well before t = 0, and no call is spent where x0 hardly changes.
+x / sigma is the starting noise plus the integral of x0 over alpha / sigma. Unlike UniPC, this takes x0 to be a
+polynomial in s / (s + 12), where s = sigma / alpha. That stays finite at both ends of the path, so the first call can
+come well after t = T and the last well before t = 0, and no call is spent where x0 hardly changes.
 """
 
 import functools
@@ -44,7 +44,7 @@ def adams(schedule: Schedule, times: np.ndarray) -> Plan:
         first = max(0, min(interval - CORRECTOR // 2, made - CORRECTOR))
         return range(first, min(made, first + CORRECTOR))
 
-    on_x, on_x0 = np.zeros(count), np.zeros((count, CORRECTOR + 1))
+    a, b = np.zeros(count), np.zeros((count, CORRECTOR + 1))
     for i in range(count - 1):
         # Add the next interval, and replace the recent ones' estimates by those that call i makes possible.
         changes = [(j, i + 1, 1) for j in range(max(0, i - CORRECTOR), i + 2)]
@@ -52,8 +52,8 @@ def adams(schedule: Schedule, times: np.ndarray) -> Plan:
         for interval, made, sign in changes:
             calls = stencil(interval, made)
             if interval > i or not i or stencil(interval, i) != stencil(interval, i + 1):
-                on_x0[i, i - np.array(calls)] += sign * schedule.noise[times[i + 1]] * integral(interval, calls)
-        on_x[i] = schedule.noise[times[i + 1]] / schedule.noise[times[i]]
+                b[i, i - np.array(calls)] += sign * schedule.sigma[times[i + 1]] * integral(interval, calls)
+        a[i] = schedule.sigma[times[i + 1]] / schedule.sigma[times[i]]
     last = range(max(0, count - FINAL), count)
-    on_x0[-1, : len(last)] = basis(last, schedule.log_snr[:1] / 2)[0, ::-1]
-    return Plan("adams", times, on_x, on_x0, np.zeros(count))
+    b[-1, : len(last)] = basis(last, schedule.log_snr[:1] / 2)[0, ::-1]
+    return Plan("adams", times, a, b, np.zeros(count))

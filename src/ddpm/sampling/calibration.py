@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ddpm import progress, randomness
 from ddpm.model import DiffusionModel
 from ddpm.sampling.adams import adams
 from ddpm.sampling.choosing import kept_in_range, make_plan
 from ddpm.sampling.executor import executor_for, run_from
 from ddpm.sampling.grids import make_grid
+from ddpm.sampling.guidance import Steering, choose_labels
 from ddpm.sampling.plan import Plan
-from ddpm.sampling.steering import Steering, choose_labels
 from ddpm.sampling.trajectories import Trajectories
+from ddpm.system import progress, randomness
 
 TEACHER_CALLS = 48
 # Large images each hold more evidence, and cost more.
@@ -71,9 +71,9 @@ def calibrate(
 
 def _record(model: DiffusionModel, plan: Plan, denoise: Denoise, noise: np.ndarray) -> Trajectories:
     xs, x0s = [noise], []
-    for t, on_x, on_x0 in zip(plan.t, plan.on_x, plan.on_x0, strict=True):
+    for t, a, b in zip(plan.t, plan.x_coefficients, plan.x0_coefficients, strict=True):
         x0s.append(denoise(xs[-1], t))
-        xs.append(float(on_x) * xs[-1] + sum(float(weight) * x0 for weight, x0 in zip(on_x0, x0s[::-1], strict=False)))
+        xs.append(float(a) * xs[-1] + sum(float(weight) * x0 for weight, x0 in zip(b, x0s[::-1], strict=False)))
     return Trajectories(model.schedule, plan.t, np.stack(xs[:-1]), np.stack(x0s), noise, xs[-1])
 
 

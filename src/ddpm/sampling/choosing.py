@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ddpm import files
 from ddpm.config import SampleConfig, load_config
 from ddpm.config.schema import GridName
 from ddpm.diffusion.schedule import Schedule
 from ddpm.errors import UserError
+from ddpm.io import files
 from ddpm.model import DiffusionModel
 from ddpm.sampling import plan_files, solvers
 from ddpm.sampling.adams import adams

@@ -18,15 +18,15 @@ def repainting(schedule: Schedule, steps: int, visits: int, guidance: float = 1)
     times = make_grid("uniform", schedule, steps, from_the_top=True)
     t, earlier = np.repeat(times[:-1], visits), np.repeat(times[1:], visits)
     t, earlier = np.append(t, times[-1]), np.append(earlier, -1)
-    on_x, on_x0, variance = schedule.posterior(t, earlier)
+    a, b, variance = schedule.posterior(t, earlier)
     # The share of the signal's power that is kept on the way back up to the next row's time: all, if that is `earlier`.
     kept = schedule.alpha_bar_at(np.append(t[1:], -1)) / schedule.alpha_bar_at(earlier)
     scale = np.sqrt(kept)
     return Plan(
         "repainting",
         t,
-        scale * on_x,
-        (scale * on_x0)[:, None],
+        scale * a,
+        (scale * b)[:, None],
         np.sqrt(kept * variance + 1 - kept),
         clip=True,
         guidance=guidance,
@@ -39,8 +39,8 @@ def inversion(schedule: Schedule, steps: int, guidance: float = 1) -> Plan:
     plan = solvers.unipc(schedule, times, 3)
     # A solver's last row goes to the image. This one goes on to T.
     to_the_top = solvers.first_order(schedule, times[-1:], np.array([schedule.timesteps - 1]))
-    plan.on_x[-1:], plan.on_x0[-1] = to_the_top[0], 0
-    plan.on_x0[-1:, 0] = to_the_top[1]
+    plan.x_coefficients[-1:], plan.x0_coefficients[-1] = to_the_top[0], 0
+    plan.x0_coefficients[-1:, 0] = to_the_top[1]
     return dataclasses.replace(plan, name="inversion", guidance=guidance)
 
 

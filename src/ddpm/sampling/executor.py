@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ddpm import distribute, memory, progress, randomness
-from ddpm.data.rows import Rows
 from ddpm.errors import NumericalError
+from ddpm.io.resumable import Workspace
+from ddpm.io.rows import Rows
 from ddpm.model import DiffusionModel
-from ddpm.nn.derived import DerivedWeights
-from ddpm.randomness import Purpose
-from ddpm.resumable import Workspace
+from ddpm.networks.inference import DerivedWeights
+from ddpm.sampling.guidance import Denoiser, Steering, steered
 from ddpm.sampling.plan import Plan
-from ddpm.sampling.steering import Denoiser, Steering, steered
+from ddpm.system import distribute, memory, progress, randomness
+from ddpm.system.randomness import Purpose
 
 # Tables are padded to a multiple of this many past calls, so that nearly all share one trace.
 HISTORY_BLOCK = 16
@@ -26,20 +26,22 @@ UNSTEERED = Steering()
 class Row(NamedTuple):
     number: Any
     t: Any
-    on_x: Any
-    on_x0: Any
-    on_noise: Any
+    x_coefficients: Any
+    x0_coefficients: Any
+    noise_coefficients: Any
     tolerance: Any
     noise_from_model: Any
 
 
 def rows(plan: Plan) -> list[Row]:
     tolerance = np.full(len(plan), 1e-20 if plan.clip else np.inf) if plan.tolerance is None else plan.tolerance
-    on_x, on_x0, on_noise = (column.astype(np.float32) for column in (plan.on_x, plan.on_x0, plan.on_noise))
-    on_x0 = np.pad(on_x0, [(0, 0), (0, -on_x0.shape[1] % HISTORY_BLOCK)])
+    a, b, c = (
+        column.astype(np.float32) for column in (plan.x_coefficients, plan.x0_coefficients, plan.noise_coefficients)
+    )
+    b = np.pad(b, [(0, 0), (0, -b.shape[1] % HISTORY_BLOCK)])
     from_model = np.float32(plan.noise_from_model)
     return [
-        Row(np.int32(i), np.int32(t), on_x[i], on_x0[i], on_noise[i], np.float32(tolerance[i]), from_model)
+        Row(np.int32(i), np.int32(t), a[i], b[i], c[i], np.float32(tolerance[i]), from_model)
         for i, t in enumerate(plan.t)
     ]
 
@@ -52,8 +54,10 @@ def apply_row(denoise: Denoiser, row: Row, x: tf.Tensor, past: tf.Tensor, noise:
     # Clipping sets in gradually, up to twice the tolerance. An infinity becomes a NaN here, and is caught at the end.
     x0 = clipped + tf.clip_by_value(2 - excess / row.tolerance, 0, 1) * (x0 - clipped)
     past = tf.concat([x0[:, None], past[:, :-1]], axis=1)
-    spread = row.on_noise * tf.exp(0.5 * row.noise_from_model * log_variance)
-    return row.on_x * x + tf.reduce_sum(row.on_x0[:, None, None, None] * past, axis=1) + spread * noise, past
+    spread = row.noise_coefficients * tf.exp(0.5 * row.noise_from_model * log_variance)
+    return row.x_coefficients * x + tf.reduce_sum(
+        row.x0_coefficients[:, None, None, None] * past, axis=1
+    ) + spread * noise, past
 
 
 def check_finite(x: np.ndarray) -> np.ndarray:
@@ -102,7 +106,7 @@ class Executor:
         """One global batch. After each row, yields x and the predicted x0, still on the replicas."""
         share = distribute.host_share(self.strategy, len(examples))
         seed_tensor, numbers, table = tf.constant(seed, tf.int64), examples[share].astype(np.int64), rows(plan)
-        past = np.zeros((len(numbers), len(table[0].on_x0), *self.shape), np.float32)
+        past = np.zeros((len(numbers), len(table[0].x0_coefficients), *self.shape), np.float32)
         noise_numbers = [
             n if steering.noise_numbers is None else steering.noise_numbers[n] for n in (numbers, 0 * numbers)
         ]

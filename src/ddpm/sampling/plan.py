@@ -16,16 +16,16 @@ X0_TOLERANCE, EPS_TOLERANCE = 0.02, 0.003
 class Plan:
     """Row i calls the denoiser at `t[i]`, then sets
 
-        x <- on_x[i] * x + sum over k of on_x0[i, k] * (the x0 predicted k calls ago) + on_noise[i] * noise.
+        x <- a[i] * x + sum over k of b[i, k] * (the x0 predicted k calls ago) + c[i] * noise,
 
-    The last row leaves the image.
+    where a, b and c are the three arrays of coefficients. After the last row, x is the image.
     """
 
     name: str
     t: np.ndarray
-    on_x: np.ndarray
-    on_x0: np.ndarray
-    on_noise: np.ndarray
+    x_coefficients: np.ndarray
+    x0_coefficients: np.ndarray
+    noise_coefficients: np.ndarray
     clip: bool = False
     """Clip each predicted x0 to [-1, 1]. No row uses the predicted noise, so nothing is left inconsistent."""
     noise_from_model: bool = False
@@ -44,11 +44,19 @@ class Plan:
         A briefly trained network's x0 can lie many times out of range, and the path then ends in burnt-out pixels. A
         good network's strays a little too, the more the higher the noise, and clipping that would cost accuracy.
         """
-        sigma = schedule.noise[self.t] / schedule.signal[self.t]
+        sigma = schedule.sigma[self.t] / schedule.alpha[self.t]
         return dataclasses.replace(self, tolerance=X0_TOLERANCE + EPS_TOLERANCE * sigma)
 
     def digest(self) -> str:
-        """Of the table, which the guidance is no part of."""
-        table = self.name, self.t, self.on_x, self.on_x0, self.on_noise, self.clip, self.noise_from_model
+        """A hash of the coefficients. It leaves out the guidance scale."""
+        table = (
+            self.name,
+            self.t,
+            self.x_coefficients,
+            self.x0_coefficients,
+            self.noise_coefficients,
+            self.clip,
+            self.noise_from_model,
+        )
         fields = [np.asarray(value).tolist() for value in (*table, self.tolerance) if value is not None]
         return hashlib.sha256(json.dumps(fields).encode()).hexdigest()

@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from ddpm import files
 from ddpm.errors import UserError, first_line
+from ddpm.io import files
 from ddpm.model import DiffusionModel
 from ddpm.sampling.plan import Plan
 
 FORMAT, VERSION = "ddpm-plan", 2
-COLUMNS = ("t", "on_x", "on_x0", "on_noise")
+# The file's keys, and the fields that they hold.
+COLUMNS = {"t": "t", "on_x": "x_coefficients", "on_x0": "x0_coefficients", "on_noise": "noise_coefficients"}
 
 
 def write(path: str, plan: Plan, model: DiffusionModel, report: dict[str, Any]) -> None:
     name = model.origin.name and os.path.basename(model.origin.name)  # a plan is passed on, and a path is private
     made_for = {"name": name, "step": model.origin.step, "digest": model.digest()}
-    columns = {name: getattr(plan, name).tolist() for name in COLUMNS}
+    columns = {key: getattr(plan, field).tolist() for key, field in COLUMNS.items()}
     content = {"format": FORMAT, "version": VERSION, "model": made_for, "report": report, **columns}
     content |= {"guidance": plan.guidance, "tolerance": None if plan.tolerance is None else plan.tolerance.tolist()}
     files.write(path, json.dumps(content).encode())
@@ -37,14 +38,14 @@ def read(path: str, model: DiffusionModel) -> Plan:
             raise UserError(
                 f"'{path}' is for other weights ({made_for['name']!r}{step}). Run `ddpm calibrate` on these."
             )
-        t, on_x, on_x0, on_noise = (np.array(content[name], int if name == "t" else float) for name in COLUMNS)
+        t, a, b, c = (np.array(content[name], int if name == "t" else float) for name in COLUMNS)
         guidance = float(content.get("guidance", 1))
         tolerance = np.array(content["tolerance"], float).reshape(t.shape) if content.get("tolerance") else None
         in_range = t.min() >= 0 and t.max() < model.schedule.timesteps
-        if not (in_range and t.shape == on_x.shape == on_noise.shape == on_x0.shape[:-1] == (len(t),)):
+        if not (in_range and t.shape == a.shape == c.shape == b.shape[:-1] == (len(t),)):
             raise ValueError("its table is malformed")
     except FileNotFoundError:
         raise UserError(f"There is no plan '{path}'. Make one with `ddpm calibrate`.") from None
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"'{path}' is not a plan from `ddpm calibrate` ({first_line(error)}). Make it again.") from None
-    return Plan("calibrated", t, on_x, on_x0, on_noise, guidance=guidance, tolerance=tolerance)
+    return Plan("calibrated", t, a, b, c, guidance=guidance, tolerance=tolerance)

@@ -47,12 +47,12 @@ class Trajectories:
     def effect(self, t: int) -> np.ndarray:
         """How much a change in each frequency of x_t changes the final image, were the images Gaussian."""
         alpha_bar = np.float32(self.schedule.alpha_bar[t])
-        return np.sqrt(self._power / (alpha_bar * self._power + np.float32(self.schedule.noise[t] ** 2)))
+        return np.sqrt(self._power / (alpha_bar * self._power + np.float32(self.schedule.sigma[t] ** 2)))
 
     def stand_in(self, x: np.ndarray, t: int) -> np.ndarray:
         """The x0 on the path, plus a Wiener filter's response to how far x is off it."""
         on_path, x0 = self.at(t)
-        return x0 + np.float32(RESPONSE * self.schedule.signal[t]) * self.effect(t) ** 2 * (x - on_path)
+        return x0 + np.float32(RESPONSE * self.schedule.alpha[t]) * self.effect(t) ** 2 * (x - on_path)
 
     def _at(self, t: int) -> tuple[np.ndarray, ...]:
         """x and x0 at any timestep."""

@@ -4,15 +4,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ddpm import distribute, progress
 from ddpm.config import Config, load_config
 from ddpm.config.schema import FEATURE_METRICS, SAMPLER_NAMES
 from ddpm.data.decoded import ImageSet
 from ddpm.errors import UserError
 from ddpm.evaluation.evaluator import Evaluator, NoFeatureNetwork
 from ddpm.evaluation.references import load_references
+from ddpm.formats import checkpoints
 from ddpm.model import DiffusionModel
-from ddpm.storage import checkpoints
+from ddpm.system import distribute, progress
 
 # +1 where lower is better.
 RANKINGS = {"fid": 1, "kid": 1, "bpd": 1, "loss": 1, "is": -1, "precision": -1, "recall": -1}

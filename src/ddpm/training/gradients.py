@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from ddpm import distribute, memory
 from ddpm.config import Config
 from ddpm.errors import UserError
 from ddpm.model import DiffusionModel
+from ddpm.system import distribute, memory
 
 # Pixels times the network's width.
 CPU_MICROBATCH_VALUES = 2**23

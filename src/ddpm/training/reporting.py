@@ -7,13 +7,14 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from ddpm import distribute, files
-from ddpm.images.writing import grid, write_png
+from ddpm.data.writing import grid, write_png
+from ddpm.io import files
+from ddpm.io.summaries import Summaries
 from ddpm.model import DiffusionModel
 from ddpm.sampling.choosing import make_plan
 from ddpm.sampling.executor import generate, to_pixels
-from ddpm.sampling.steering import Steering, choose_labels
-from ddpm.summaries import Summaries
+from ddpm.sampling.guidance import Steering, choose_labels
+from ddpm.system import distribute
 
 PREVIEW_STEPS = 12
 

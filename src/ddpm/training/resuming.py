@@ -1,11 +1,12 @@
 """Whether a stored run may be continued with the settings and images at hand."""
 
-from ddpm import files, progress
 from ddpm.config import Config, load_config
 from ddpm.config.reading import flatten
 from ddpm.data.decoded import ImageSet
 from ddpm.errors import UserError
-from ddpm.storage.checkpoints import Checkpoint
+from ddpm.formats.checkpoints import Checkpoint
+from ddpm.io import files
+from ddpm.system import progress
 
 # Settings that make it another run. Others, such as the learning rate or the step limit, may change.
 IDENTITY = ("seed", "model.", "diffusion.", "data.image_size", "data.channels", "train.optimizer")

@@ -6,8 +6,8 @@ from typing import Any
 
 from ddpm.config import Config
 from ddpm.errors import UserError
-from ddpm.storage import checkpoints
-from ddpm.storage.checkpoints import FOLDER, SNAPSHOTS
+from ddpm.formats import checkpoints
+from ddpm.formats.checkpoints import FOLDER, SNAPSHOTS
 
 
 def prune(workdir: str, step: int, keep: int) -> None:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ddpm import distribute, randomness
+from ddpm.data.labels import NO_LABEL
 from ddpm.diffusion.process import from_pixels
-from ddpm.labels import NO_LABEL
 from ddpm.model import DiffusionModel
-from ddpm.nn.taping import registry_restored
-from ddpm.randomness import Purpose
+from ddpm.system import distribute, randomness
+from ddpm.system.private_tensorflow import registry_restored
+from ddpm.system.randomness import Purpose
 from ddpm.training.gradients import Batch, loss_and_gradients, microbatch_size
 from ddpm.training.muon import Muon
 from ddpm.training.optimizers import Adam, Optimizer, RMSProp, decay_kernels
@@ -97,7 +97,7 @@ class TrainStep:
         x0 = from_pixels(images)
         if self.config.data.flip:
             x0 = tf.where(randomness.uniform(keys(Purpose.FLIP), (1, 1, 1)) < 0.5, tf.reverse(x0, [2]), x0)
-        borders = np.cumsum(self.model.timestep_chances)[:-1].astype(np.float32)
+        borders = np.cumsum(self.model.timestep_probabilities)[:-1].astype(np.float32)
         t = tf.reduce_sum(tf.cast(randomness.uniform(keys(Purpose.TIMESTEP))[:, None] >= borders, tf.int32), axis=1)
         eps = randomness.normal(keys(Purpose.TRAINING_NOISE), x0.shape[1:])
         if self.config.model.conditional:

@@ -10,17 +10,18 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from ddpm import distribute, files, progress
 from ddpm.config import Config
 from ddpm.data.decoded import ImageSet
+from ddpm.data.labels import renumbered
 from ddpm.data.pipeline import training_batches
 from ddpm.errors import NumericalError, UserError, first_line
 from ddpm.evaluation.evaluator import Evaluator
-from ddpm.labels import renumbered
+from ddpm.formats import checkpoints
+from ddpm.formats.stored import Stored
+from ddpm.io import files
 from ddpm.model import DiffusionModel, Origin, assign_all
-from ddpm.runtime import on_this_machine
-from ddpm.storage import checkpoints
-from ddpm.storage.stored import Stored
+from ddpm.system import distribute, progress
+from ddpm.system.runtime import on_this_machine
 from ddpm.training import evaluating, retention
 from ddpm.training.reporting import Reporter
 from ddpm.training.resuming import check_same_run

@@ -4,14 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from ddpm import progress
 from ddpm.config import Config, load_config
 from ddpm.config.reading import flatten
+from ddpm.data.labels import NO_LABEL, places_by_name
 from ddpm.errors import UserError
-from ddpm.labels import NO_LABEL, places_by_name
+from ddpm.formats.stored import Stored
 from ddpm.model import DiffusionModel
-from ddpm.nn.blocks import CLASS_VECTORS, EMBEDDING_BIAS
-from ddpm.storage.stored import Stored
+from ddpm.networks.blocks import CLASS_VECTORS, EMBEDDING_BIAS
+from ddpm.system import progress
 
 INHERITED = ("model.", "diffusion.", "data.image_size", "data.channels")
 

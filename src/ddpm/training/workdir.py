@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ddpm import files, lease, outputs
 from ddpm.errors import UserError
-from ddpm.storage import checkpoints, loading
+from ddpm.formats import checkpoints, loading
+from ddpm.io import files, lease, outputs
 
 LEASE = ".trainer"
 # A run writes these only after its first checkpoint.

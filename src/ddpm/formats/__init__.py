@@ -1,0 +1,1 @@
+"""Weights in and out: our checkpoints, the authors' checkpoints, diffusers and SavedModel."""

@@ -1,0 +1,73 @@
+"""A model and one plan as a TensorFlow SavedModel, from a seed to uint8 images. See docs/export.md."""
+
+import json
+import os
+
+import tensorflow as tf
+
+from ddpm.io import files
+from ddpm.model import DiffusionModel
+from ddpm.sampling.executor import Row, apply_row, rows
+from ddpm.sampling.guidance import steered
+from ddpm.sampling.plan import Plan
+from ddpm.system import distribute, randomness
+from ddpm.system.randomness import Purpose
+from ddpm.system.runtime import quiet_logging
+
+
+def write(path: str, source: DiffusionModel, plan: Plan) -> None:
+    model = DiffusionModel(source.config)  # outside any strategy, so that its variables are plain ones
+    model.assign_weights({name: weight.numpy() for name, weight in source.unet.named_weights().items()})
+    shape, classes = model.config.data.shape, model.config.model.classes
+    table = Row(*(tf.constant(column) for column in zip(*rows(plan), strict=True)))
+    batch_size = distribute.inference_batch("CPU", model.config, plan.guidance)
+
+    def draw_batch(seed: tf.Tensor, examples: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        denoise = steered(model, {"labels": labels} if classes else {}, None if plan.guidance == 1 else plan.guidance)
+
+        def advance(i: tf.Tensor, x: tf.Tensor, past: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            noise = randomness.normal(randomness.key(seed, Purpose.SAMPLING_NOISE, i, examples), shape)
+            return i + 1, *apply_row(denoise, Row(*(column[i] for column in table)), x, past, noise)
+
+        x = randomness.normal(randomness.key(seed, Purpose.STARTING_NOISE, 0, examples), shape)
+        past = tf.stack([tf.zeros_like(x)] * table.x0_coefficients.shape[1], axis=1)
+        x = tf.while_loop(lambda i, *_: i < len(plan), advance, (0, x, past), parallel_iterations=1)[1]
+        x = tf.debugging.check_numerics(x, "The model produced non-finite pixels")
+        return tf.cast(tf.round((tf.clip_by_value(x, -1, 1) + 1) * 127.5), tf.uint8)
+
+    @tf.function(autograph=False)
+    def draw(seed: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """A batch at a time, so that memory does not grow with the count."""
+        count = tf.size(labels)
+
+        def add_batch(i: tf.Tensor, batches: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+            examples = tf.range(i * batch_size, tf.minimum((i + 1) * batch_size, count))
+            return i + 1, batches.write(i, draw_batch(seed, examples, tf.gather(labels, examples)))
+
+        empty = tf.TensorArray(tf.uint8, -(-count // batch_size), element_shape=[None, *shape], infer_shape=False)
+        _, batches = tf.while_loop(lambda i, _: i * batch_size < count, add_batch, (0, empty), parallel_iterations=1)
+        return batches.concat()
+
+    def sample(seed: tf.Tensor, num: tf.Tensor) -> tf.Tensor:
+        return draw(seed, tf.range(num) % max(len(classes), 1))
+
+    def sample_classes(seed: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        valid = tf.reduce_all((labels >= 0) & (labels < len(classes)))
+        with tf.control_dependencies([tf.Assert(valid, [f"A label must be from 0 to {len(classes) - 1}"])]):
+            return draw(seed, tf.identity(labels))
+
+    module, seed = tf.Module(), tf.TensorSpec([], tf.int64, "seed")
+    module.weights = list(model.unet.named_weights().values())
+    module.sample = tf.function(sample, [seed, tf.TensorSpec([], tf.int32, "num")], autograph=False)
+    signatures = {"serving_default": module.sample}
+    if classes:
+        module.classes = tf.Variable(classes, trainable=False)
+        module.sample_classes = tf.function(
+            sample_classes, [seed, tf.TensorSpec([None], tf.int32, "labels")], autograph=False
+        )
+        signatures["sample_classes"] = module.sample_classes
+    files.make_folder(path)
+    with quiet_logging():
+        tf.saved_model.save(module, path, signatures)
+    sampler = {"_exported_by": "ddpm", "sampler": plan.name, "steps": len(plan), "guidance": plan.guidance}
+    files.write(os.path.join(path, "assets.extra", "ddpm.json"), json.dumps(sampler).encode())

@@ -1,1 +1,0 @@
-"""Pixels to and from files. Nothing here loads TensorFlow."""

@@ -1,0 +1,1 @@
+"""Fast implementations of single operations. Each is tested against its plain definition."""

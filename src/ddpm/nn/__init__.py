@@ -1,1 +1,0 @@
-"""Keras layers and the UNet. Knows no diffusion."""

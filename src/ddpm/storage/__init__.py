@@ -1,1 +1,0 @@
-"""Our checkpoints, and the formats of others."""

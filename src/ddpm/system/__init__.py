@@ -1,0 +1,1 @@
+"""The process and its devices: loading TensorFlow, TPUs, strategies, memory, progress and random numbers."""
