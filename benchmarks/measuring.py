@@ -59,12 +59,12 @@ def unseen_noise(model: Any, count: int) -> np.ndarray:
 
 def converged(model: Any, noise: np.ndarray) -> np.ndarray:
     """Where the ODE leads from the last timestep, in grey levels. By UniPC, so that `adams` is not its own judge."""
-    from ddpm.sampling.executor import generate
+    from ddpm.sampling.executor import Job, solve
     from ddpm.sampling.grids import make_grid
     from ddpm.sampling.solvers import unipc
 
     plan = unipc(model.schedule, make_grid("logsnr", model.schedule, 100, from_the_top=True), 3)
-    return (np.clip(np.concatenate(list(generate(model, plan, len(noise), 0, noise))), -1, 1) + 1) * 127.5
+    return (np.clip(solve(model, Job(plan, len(noise), start=noise)), -1, 1) + 1) * 127.5
 
 
 def grey_error(pixels: np.ndarray, target: np.ndarray) -> float:

@@ -43,7 +43,7 @@ def ours(config: ddpm.Config, task: str) -> Callable[[], Any]:
 
     from ddpm.model import DiffusionModel
     from ddpm.sampling.choosing import make_plan
-    from ddpm.sampling.executor import executor_for
+    from ddpm.sampling.executor import Job, executor_for
     from ddpm.training.step import TrainStep
 
     with strategy.scope():
@@ -53,12 +53,12 @@ def ours(config: ddpm.Config, task: str) -> Callable[[], Any]:
     shape = (config.train.batch_size, *config.data.shape)
     if task == "forward":
         executor, plan = executor_for(model), make_plan(model, "ancestral")
-        calls = executor.run(plan, 0, np.arange(shape[0]))
+        calls = executor.run(Job(plan, shape[0]), np.arange(shape[0]))
         return lambda: (next(calls)[0].numpy(), model)  # an executor does not keep its model alive
     images = tf.cast(tf.random.uniform(shape, 0, 256), tf.uint8)
     step, batches = (
         TrainStep(model),
-        iter(tf.data.Dataset.from_tensors((images, tf.zeros(shape[:1], tf.int32))).repeat()),
+        iter(tf.data.Dataset.from_tensors((images, {})).repeat()),
     )
     return lambda: float(step.run(batches, tf.constant(1, tf.int64), tf.constant(2, tf.int64))[0].loss)
 

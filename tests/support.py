@@ -1,3 +1,5 @@
+import functools
+import runpy
 import socket
 import struct
 import subprocess
@@ -5,6 +7,7 @@ import sys
 import types
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -95,11 +98,11 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def random_model(config, strategy=None):
+def random_model(config, strategy=None, network=None):
     """No weight is zero, unlike in a fresh model, whose output hides most mistakes."""
     with (strategy or ddpm.strategy()).scope():
-        model = DiffusionModel(config)
-    weights = model.unet.named_weights()
+        model = DiffusionModel(config, network)
+    weights = model.named_weights()
     model.assign_weights({name: w + 0.1 * normal(*w.shape, seed=i) for i, (name, w) in enumerate(weights.items())})
     return model
 
@@ -109,6 +112,27 @@ def model_with_network(config, network):
     model = random_model(config)
     model.unet.call = lambda x, t, **_: network(x, t)
     return model
+
+
+@functools.cache
+def example(name):
+    return types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{name}.py")))
+
+
+class Stateful(keras.Model):
+    """Stock layers with all that is awkward: random state, statistics, sparse and missing gradients, a penalty."""
+
+    def __init__(self, width=4, rate=0.5, sizes=(3,), **kwargs):
+        super().__init__(**kwargs)
+        self.first = keras.layers.Conv2D(width, sizes[0], padding="same", kernel_regularizer="l2")
+        self.norm, self.dropout = keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dropout(rate)
+        self.told = {"time": keras.layers.Embedding(1000, width), "label": keras.layers.Embedding(3, width)}
+        self.unused = self.add_weight((2,))
+        self.last = keras.layers.Dense(3)
+
+    def call(self, x, t, labels=None):
+        told = self.told["time"](t) + self.told["label"](0 * t if labels is None else labels + 1)
+        return self.last(self.dropout(self.norm(self.first(x)) + told[:, None, None]))
 
 
 def gaussian_model(overrides=None, spread=0.25):
@@ -137,6 +161,25 @@ def class_model(overrides=None, strategy=None):
     model = random_model(tiny_config(settings | (overrides or {})), strategy)
     model.unet.call = network
     return model
+
+
+def before_each_batch(monkeypatch, action):
+    """Call `action(x)` whenever a batch of samples is about to become pixels."""
+    to_pixels = DiffusionModel.to_pixels
+    monkeypatch.setattr(DiffusionModel, "to_pixels", lambda model, x: (action(x), to_pixels(model, x))[1])
+
+
+def interrupt_batch(monkeypatch, number):
+    """Ctrl-C during that batch of samples, counted from 0. Returns the sizes of all batches."""
+    sizes = []
+
+    def count(x):
+        sizes.append(len(x))
+        if len(sizes) == number + 1:
+            raise KeyboardInterrupt
+
+    before_each_batch(monkeypatch, count)
+    return sizes
 
 
 def assert_close(actual, expected, relative):

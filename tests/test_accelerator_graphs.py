@@ -6,13 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import final_state, tiny_config, tpu_strategy_without_hardware
+from support import Stateful, example, final_state, tiny_config, tpu_strategy_without_hardware
 from tensorflow.python.tpu import tpu_replication
 
 import ddpm
 from ddpm.config.reading import PRESETS
+from ddpm.evaluation.embedding import Embedder, load_network
 from ddpm.evaluation.likelihood import Likelihood
-from ddpm.evaluation.quality import Quality, load_network
 from ddpm.formats import checkpoints
 from ddpm.model import DiffusionModel
 from ddpm.sampling.choosing import make_plan
@@ -42,21 +42,23 @@ def replicated_operations(graph):
             yield from replicated_operations(body.graph)
 
 
-def trace_everything(config, strategy, features):
+def trace_everything(config, strategy, features, network=None):
     """The replicated operations of the train, sample, bits/dim and feature steps."""
     with strategy.scope():
-        model = DiffusionModel(config)
+        model = DiffusionModel(config, network)
     shape, zero = (config.train.batch_size, *config.data.shape), tf.constant(0, tf.int64)
     batch = tf.zeros(shape, tf.uint8), tf.zeros(shape), tf.zeros(shape[:1], tf.int64), tf.zeros(shape[:1], tf.int32)
     images, x, examples, t, past = distribute.shard(strategy, (*batch, tf.zeros([shape[0], HISTORY_BLOCK, *shape[1:]])))
     row = Row(*map(tf.constant, rows(make_plan(model, "ancestral"))[0]))
-    batches = iter(tf.data.Dataset.from_tensors((batch[0], batch[3])))
-    inputs = {"labels": t, "guidance": tf.constant(2.0), "known": x} if config.model.conditional else {}
+    conditional = config.model.conditional
+    batches = iter(tf.data.Dataset.from_tensors((batch[0], {"labels": batch[3]} if conditional else {})))
+    told = {"labels": t} if conditional else {}
+    inputs = {"conditions": told} | ({"guidance": tf.constant(2.0), "known": x} if conditional else {})
     traces = {
         "train": TrainStep(model).run.get_concrete_function(batches, zero, zero),
         "sample": executor_for(model).advance.get_concrete_function(row, zero, examples, x, past, inputs),
-        "bound": Likelihood(model).bound_step.get_concrete_function(images, examples, t, t, zero, zero),
-        "features": Quality(load_network(str(features), strategy), strategy).step.get_concrete_function(images),
+        "bound": Likelihood(model).bound_step.get_concrete_function(images, examples, t, told, zero, zero),
+        "features": Embedder(load_network(str(features), strategy), strategy).step.get_concrete_function(images),
     }
     return {name: list(replicated_operations(trace.graph)) for name, trace in traces.items()}, model
 
@@ -84,9 +86,19 @@ def test_every_step_traces_under_tpu_strategy(small_inception, cores_per_replica
     assert ("XlaSharding" in kinds) == (cores_per_replica > 1)
 
 
+@pytest.mark.parametrize("network", [example("own_network").Transformer, Stateful])
+def test_networks_of_stock_layers_trace_under_tpu_strategy(small_inception, network):
+    arguments = {"depth": 1, "width": 8} if network is not Stateful else {}
+    settings = {"model.network": "own", "model.arguments": arguments, "model.conditional": network is Stateful}
+    config = tiny_config(settings | {"train.optimizer": "muon"})
+    assert_static(trace_everything(config, tpu_strategy_without_hardware(2), small_inception, network)[0])
+
+
 def test_weights_that_span_cores_are_saved_and_restored(tiny_run, tiny_data, tmp_path):
     workdir = str(shutil.copytree(tiny_run, tmp_path / "run"))
-    trainer = Trainer(tiny_config(), ddpm.prepare(tiny_data), workdir, tpu_strategy_without_hardware(8, 2))
+    with tpu_strategy_without_hardware(8, 2).scope():
+        model = DiffusionModel(tiny_config())
+    trainer = Trainer(TrainStep(model), ddpm.prepare(tiny_data), workdir)
     checkpoints.write(checkpoints.step_path(workdir, 7), 7, trainer.config, trainer.train_step.state, {})
     np.testing.assert_equal(final_state(workdir), final_state(tiny_run))
     assert trainer.averaged_model().digest() == ddpm.load(tiny_run).digest()

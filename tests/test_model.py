@@ -6,8 +6,9 @@ import tensorflow as tf
 from support import model_with_network, normal, random_model, reference, tiny_config
 
 from ddpm import UserError
+from ddpm.data.codec import from_pixels
 from ddpm.diffusion.bound import prior_term
-from ddpm.diffusion.process import add_noise, from_pixels
+from ddpm.diffusion.process import add_noise
 from ddpm.sampling.choosing import make_plan
 from ddpm.sampling.executor import HISTORY_BLOCK, apply_row, rows
 

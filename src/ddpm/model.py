@@ -1,33 +1,39 @@
-"""`DiffusionModel`: a UNet, a schedule and a parameterisation. Only this knows what the network predicts."""
+"""`DiffusionModel`: a network with its schedule and codec. Only this knows what the network predicts."""
 
 import dataclasses
+import functools
 import hashlib
 import json
+import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from ddpm.config import Config
+from ddpm.data.codec import Codec
 from ddpm.diffusion import bound
+from ddpm.diffusion.conditions import blank
+from ddpm.diffusion.losses import Prediction, denoising_loss
 from ddpm.diffusion.parameterisation import Parameterisation
 from ddpm.diffusion.process import add_noise, at
 from ddpm.diffusion.schedule import Schedule
-from ddpm.diffusion.weighting import min_snr_weights, timestep_probabilities
-from ddpm.errors import UserError
-from ddpm.networks.unet import UNet
+from ddpm.diffusion.weighting import timestep_probabilities
+from ddpm.errors import NumericalError, UserError, option
+from ddpm.networks import building, keras_models
+from ddpm.system import distribute, memory
 
-# The whole bound's weight in the hybrid loss (Nichol and Dhariwal 2021, eq. 16).
-HYBRID_WEIGHT = 1e-3
+# How many pixels at once keep a CPU's caches warm, and an accelerator busy.
+INFERENCE_PIXELS = {"CPU": 2**14, "GPU": 2**19, "TPU": 2**19}
 
 
 class Denoised(NamedTuple):
     x0: tf.Tensor
     """The predicted image, unclipped."""
     log_variance: tf.Tensor
-    """Of the step from t to t - 1; broadcasts over the image."""
+    """The log variance of the step from t to t - 1. It broadcasts over the image."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Origin:
     run: str | None = None
     """The folder of the run, if it is one of ours."""
     data_digest: str | None = None
-    """Of the images that the run trained on, and then of their labels."""
+    """A hash of the images that the run trained on, followed by one of their labels."""
     files: tuple[str, ...] = ()
     """What the model was read from."""
 
@@ -48,55 +54,77 @@ class Origin:
 class DiffusionModel(keras.Model):
     """Make it inside `strategy.scope()`; it then runs on that strategy, which it keeps as `distribute_strategy`."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, network: building.Network | None = None) -> None:
+        """`network` stands in for the one that `config.model.network` names, if that is not registered."""
         super().__init__(name="diffusion", dtype="float32")
-        self.config = config
-        self.origin = Origin()
+        self.config, self.origin, self.codec = config, Origin(), Codec(config.data.shape)
         self.schedule = Schedule(config.diffusion)
         self.parameterisation = Parameterisation(config.diffusion.prediction, self.schedule)
         self.timestep_probabilities = timestep_probabilities(self.schedule, config.train.log_sigma)
-        self._loss_weights = min_snr_weights(self.schedule, self.parameterisation, config.train.min_snr)
-        self.learns_variance = config.diffusion.learns_variance
         # The authors clip x0 on the way to the reverse step's mean, but not a mean that is predicted directly.
         self.clips_mean = config.diffusion.prediction != "xprev"
-        channels = config.data.channels
-        self.unet = UNet(config.model, channels, channels * (2 if self.learns_variance else 1), config.seed)
+        x = tf.zeros([1, *self.codec.shape])
+        self.network = building.build(config, network, x, blank(config, x))
+        self._make_another = functools.partial(DiffusionModel, network=network)
         self.built = True
 
-    def call(self, x: tf.Tensor, t: tf.Tensor, labels: tf.Tensor | None = None) -> Denoised:
-        return self._interpret(self.unet(x, t, labels=labels), x, t)
+    @property
+    def unet(self) -> keras.Model:
+        """Another name for `network`."""
+        return self.network
 
-    def training_loss(
-        self,
-        x0: tf.Tensor,
-        t: tf.Tensor,
-        eps: tf.Tensor,
-        labels: tf.Tensor | None = None,
-        dropout_key: tf.Tensor | None = None,
-    ) -> tf.Tensor:
-        """Each example's loss: eq. 14, its term of the bound in bits per dimension, or the two together."""
-        x = add_noise(self.schedule, x0, t, eps)
-        output = self.unet(x, t, dropout_key, labels)
-        if self.config.diffusion.loss == "kl":
-            return bound.step_term(self.schedule, x0, x, t, *self._interpret(output, x, t))
-        mean = output[..., : x.shape[-1]] if self.learns_variance else output
-        error = mean - self.parameterisation.target(x0, eps, t)
-        loss = tf.reduce_mean(at(self._loss_weights, t) * tf.square(error), axis=[1, 2, 3])
-        if self.config.diffusion.loss == "hybrid":
-            predicted, log_variance = self._interpret(output, x, t)
-            term = bound.step_term(self.schedule, x0, x, t, tf.stop_gradient(predicted), log_variance)
-            loss += HYBRID_WEIGHT * self.schedule.timesteps * term
-        return loss
+    def call(self, x: tf.Tensor, t: tf.Tensor, **conditions: tf.Tensor) -> Denoised:
+        return self.denoise(self.network, x, t, **conditions)
 
-    def bound_term(
-        self, x0: tf.Tensor, t: tf.Tensor, eps: tf.Tensor, labels: tf.Tensor | None = None
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def denoise(self, network: keras.Model, x: tf.Tensor, t: tf.Tensor, **conditions: tf.Tensor) -> Denoised:
+        """`call`, through a faster form of the model's network. Conditions that are left out are blank."""
+        output = keras_models.call(network, x, t, {**blank(self.config, x), **conditions})
+        return self._interpret(output, x, t)
+
+    def predict_noised(
+        self, x0: tf.Tensor, t: tf.Tensor, eps: tf.Tensor, dropout_key: tf.Tensor | None = None, **conditions: tf.Tensor
+    ) -> Prediction:
+        """Noise the images and call the network, which is in training mode if there is a `dropout_key`."""
+        x, told = add_noise(self.schedule, x0, t, eps), {**blank(self.config, x0), **conditions}
+        output = keras_models.call(self.network, x, t, told, dropout_key)
+        mean = output[..., : x.shape[-1]] if self.config.diffusion.learns_variance else output
+        noising = x0, t, eps, at(self.schedule.alpha, t), at(self.schedule.sigma, t), x
+        target = self.parameterisation.target(x0, eps, t)
+        return Prediction(*noising, told, mean, target, *self._interpret(output, x, t), self)
+
+    def training_loss(self, x0: tf.Tensor, t: tf.Tensor, eps: tf.Tensor, **conditions: tf.Tensor) -> tf.Tensor:
+        """Each example's denoising loss, without dropout."""
+        return sum(denoising_loss(self.predict_noised(x0, t, eps, **conditions)).values())
+
+    def bound_term(self, x0: tf.Tensor, t: tf.Tensor, eps: tf.Tensor, **conditions: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Each example's term of the bound as the paper evaluates it, and the mean squared error of its x0."""
-        x = add_noise(self.schedule, x0, t, eps)
-        predicted, log_variance = self(x, t, labels=labels)
-        clipped = tf.clip_by_value(predicted, -1.0, 1.0)
-        term = bound.step_term(self.schedule, x0, x, t, clipped if self.clips_mean else predicted, log_variance)
+        p = self.predict_noised(x0, t, eps, **conditions)
+        clipped = tf.clip_by_value(p.predicted_x0, -1.0, 1.0)
+        term = bound.step_term(
+            self.schedule, x0, p.x, t, clipped if self.clips_mean else p.predicted_x0, p.log_variance
+        )
         return term, tf.reduce_mean(tf.square(clipped - x0), axis=[1, 2, 3])
+
+    def fit(self, *_: Any, **__: Any) -> NoReturn:
+        raise UserError(
+            "A diffusion model is trained with ddpm.train, not with Keras's compile and fit. It takes your own "
+            "`network`, `loss` and `callbacks`, and `init_from` to go on from a stored model."
+        )
+
+    compile = train_on_batch = fit
+
+    def to_pixels(self, x: np.ndarray) -> np.ndarray:
+        return self.codec.decode(check_finite(x)).numpy()
+
+    def inference_batch(self, count: int, guidance: float = 1, kind: str | None = None) -> int:
+        """How many of `count` images one replica should take at once. Guidance gives the network each of them twice."""
+        kind = kind or distribute.device_kind(self.distribute_strategy)
+        fitting = min(max(1, INFERENCE_PIXELS[kind] // math.prod(self.codec.shape[:2])), 256)
+        most = self.config.sample.batch_size or (fitting if guidance == 1 else -(-fitting // 2))
+        if kind == "CPU":
+            each = building.footprint(self.config).inference_bytes
+            memory.check_activations(each, min(most, count), option.batch_size, option.image_size)
+        return most
 
     def check_knows_no_label(self, remedy: str) -> None:
         if self.config.model.conditional and not self.config.train.label_dropout:
@@ -107,16 +135,23 @@ class DiffusionModel(keras.Model):
         return [*self.origin.files, self.config.data.source, self.config.data.validation]
 
     def assign_weights(self, values: Mapping[str, np.ndarray | tf.Variable]) -> None:
-        assign_all(self.unet.named_weights(), values)
+        assign_all(self.named_weights(), values)
+
+    def named_weights(self) -> dict[str, tf.Variable]:
+        return keras_models.named_weights(self.network)
+
+    def fresh_copy(self) -> "DiffusionModel":
+        """A model like this one, under the strategy whose scope is entered. Its weights are still to be assigned."""
+        return self._make_another(self.config)
 
     def digest(self) -> str:
-        """Equal for two models just when they compute the same, rounding aside."""
+        """A hash that two models share exactly when they compute the same function, apart from rounding."""
         network = self.config.model.model_dump(exclude={"dropout", "precision", "recompute"}, exclude_defaults=True)
         diffusion = self.config.diffusion.model_dump(exclude_defaults=True)
         # Without the defaults, so that a setting added later leaves stored digests valid.
         digest = hashlib.sha256(json.dumps([network, diffusion, self.config.data.shape], sort_keys=True).encode())
-        for _, weight in sorted(self.unet.named_weights().items()):
-            digest.update(weight.numpy())
+        for _, weight in sorted(self.named_weights().items()):
+            digest.update(weight.numpy().tobytes())
         return digest.hexdigest()
 
     def _interpret(self, output: tf.Tensor, x: tf.Tensor, t: tf.Tensor) -> Denoised:
@@ -132,6 +167,14 @@ class DiffusionModel(keras.Model):
                 output, place = tf.split(output, 2, axis=-1)
                 log_variance = small + (place + 1) / 2 * (at(np.log(self.schedule.betas), t) - small)
         return Denoised(self.parameterisation.x0(output, x, t), log_variance)
+
+
+def check_finite(x: np.ndarray) -> np.ndarray:
+    if not np.isfinite(x).all():
+        raise NumericalError(
+            "The model produced non-finite pixels. Its weights have probably diverged; try an earlier checkpoint."
+        )
+    return x
 
 
 def assign_all(variables: Mapping[str, tf.Variable], values: Mapping[str, np.ndarray | tf.Variable]) -> None:

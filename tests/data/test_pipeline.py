@@ -35,8 +35,9 @@ def test_the_step_alone_gives_the_position(numbered, step):
 
 
 def test_labels_stay_with_their_images(numbered):
-    for images, labels in training_batches(numbered, 8, 0, labels=2 * np.arange(COUNT, dtype=np.int32)).take(5):
-        np.testing.assert_array_equal(labels, 2 * images[:, 0, 0, 0])
+    conditions = {"labels": 2 * np.arange(COUNT, dtype=np.int32)}
+    for images, told in training_batches(numbered, 8, 0, conditions=conditions).take(5):
+        np.testing.assert_array_equal(told["labels"], 2 * images[:, 0, 0, 0])
 
 
 def test_there_is_no_tuning_thread_to_wait_for_at_the_end(numbered):

@@ -13,6 +13,7 @@ from support import random_images, shared, tiny_config, write_folder, write_reco
 import ddpm
 from ddpm.data import splits
 from ddpm.data.opening import training_images
+from ddpm.model import Origin
 
 
 def select(layout, split="train", source="/data/set"):
@@ -50,6 +51,12 @@ def test_the_reported_layouts(tmp_path):
         ("imagesTr,imagesTs", "imagesTr"),
         ("train,dev", "train"),
         ("trainval,test", "trainval"),
+        ("train,val,trainval", "train"),
+        ("train,valid,invalid", "train"),
+        ("cats,dogs,held_out", "cats,dogs"),
+        ("cats,dogs,evaluation", "cats,dogs"),
+        ("cats,dogs,val_test", "cats,dogs"),
+        ("train/control,train/test,val/control,val/test", "train/control,train/test"),
         ("cats,dogs,holdout", "cats,dogs"),
         ("cats,dogs,cats_test", "cats,dogs"),
         ("cats,cats,cats/val,dogs", "cats,cats,dogs"),
@@ -89,6 +96,8 @@ def test_what_may_be_either_is_refused_with_a_way_out(layout):
 
 def test_inside_a_training_folder_a_test_tube_is_a_class():
     assert select("cats,test_tube", source="/imagenet/train") == "cats,test_tube"
+    with pytest.raises(ddpm.UserError, match="may be held out"):
+        select("cats,dogs,val_photos", source="/my_training_set")
 
 
 @given(
@@ -109,8 +118,10 @@ def test_classes_keep_their_names_in_every_split(tmp_path):
 
 
 def test_splits_in_the_names_of_files(tmp_path):
-    images = write_folder(tmp_path / "named", ["test_01.png", "train_01.png", "train_02.png"])
-    np.testing.assert_array_equal(everything(ddpm.prepare(tmp_path / "named")), images[1:])
+    images = write_folder(tmp_path / "training_data", ["test_01.png", "train_01.png", "train_02.png"])
+    np.testing.assert_array_equal(everything(ddpm.prepare(tmp_path / "training_data")), images[1:])
+    images = write_folder(tmp_path / "pets", ["cat_1.png", "dog_1.png", "cat_val_1.png", "dog_val_1.png"])
+    np.testing.assert_array_equal(everything(ddpm.prepare(tmp_path / "pets")), images[:2])
     write_folder(tmp_path / "photos", ["beach.png", "test.png", "tree.png"])
     assert ddpm.prepare(tmp_path / "photos").count == 3
 
@@ -154,3 +165,13 @@ def test_validation_images_that_were_trained_on_are_counted(tiny_run, tiny_data,
     for reference in (None, None, others):  # the second is read back
         results = ddpm.evaluate(model, "loss", reference, validation=tmp_path / "val", out=tmp_path / "out")
         assert results["validation_in_training"] == 2 and sum("2 of the 7" in note for note in results["notes"]) == 1
+
+
+@pytest.mark.parametrize("held_out", ["val2017", "test_tube"])
+def test_a_stored_run_that_read_a_whole_folder_is_scored_as_such(tiny_run, tmp_path, held_out):
+    write_folder(tmp_path, ["train2017/a.png", "train2017/b.png", f"{held_out}/c.png"])
+    model = ddpm.load(tiny_run)
+    model.config = ddpm.load_config(model.config, {"data.source": str(tmp_path)})
+    model.origin = Origin(data_digest=ddpm.prepare(tmp_path, split="all").digest)
+    results = ddpm.evaluate(model, "loss", validation=tmp_path / held_out)
+    assert (results["reference_count"], results["validation_in_training"]) == (3, 1)

@@ -6,11 +6,11 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from support import gaussian_model, random_images, random_model, tiny_config
+from support import before_each_batch, gaussian_model, interrupt_batch, random_images, random_model, tiny_config
 
 import ddpm
 from ddpm.cli.main import run
-from ddpm.evaluation import quality, watching
+from ddpm.evaluation import embedding, watching
 from ddpm.formats import checkpoints
 from ddpm.sampling import executor
 
@@ -58,8 +58,8 @@ def test_a_part_of_a_sorted_set_is_chosen_from_all_of_it(tmp_path):
 def test_reference_statistics_are_cached_and_exchanged(tiny_data, held_out, small_inception, tmp_path, monkeypatch):
     options = {"samples": held_out, "metrics": "fid", "features": small_inception}
     expected = ddpm.evaluate(reference=tiny_data, save_stats=tmp_path / "stats.npz", **options)["fid"]
-    embedded, map_images = [], quality.map_images
-    monkeypatch.setattr(quality, "map_images", lambda *a: embedded.append(a[3].count) or map_images(*a))
+    embedded, map_images = [], embedding.map_images
+    monkeypatch.setattr(embedding, "map_images", lambda *a: embedded.append(a[3].count) or map_images(*a))
     assert ddpm.evaluate(reference=tiny_data, **options)["fid"] == expected
     assert embedded == [9]
 
@@ -76,15 +76,7 @@ def test_reference_statistics_are_cached_and_exchanged(tiny_data, held_out, smal
 def test_an_interrupted_evaluation_continues(tiny_data, small_inception, tmp_path, monkeypatch):
     monkeypatch.setenv("DDPM_CACHE", str(tmp_path))
     model, options = gaussian_model(), {"features": small_inception, "num": 600, "steps": 1}
-    expected, batches, to_pixels = ddpm.evaluate(model, "fid", tiny_data, **options), [], executor.to_pixels
-
-    def counted(x):
-        batches.append(len(x))
-        if len(batches) == 3:
-            raise KeyboardInterrupt
-        return to_pixels(x)
-
-    monkeypatch.setattr(executor, "to_pixels", counted)
+    expected, batches = ddpm.evaluate(model, "fid", tiny_data, **options), interrupt_batch(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
         ddpm.evaluate(model, "fid", tiny_data, **options)
     ddpm.save_samples(model, tmp_path / "glance.png", 4, steps=1)  # another job must leave this one alone
@@ -172,7 +164,7 @@ def test_training_goes_on_without_its_feature_network(tiny_data, tmp_path, capsy
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metrics": "fid"}, "Give --reference"),
+        ({"metrics": "fid"}, "Give `reference`"),
         ({"metrics": "is", "features": "dinov2"}, "IS needs Inception"),
         ({"metrics": "is", "features": "dino"}, "Unknown feature network"),
         ({"metrics": "is", "num": 2}, "at least 4"),
@@ -186,7 +178,7 @@ def test_bad_requests(options, message):
 
 def test_stored_results_stand_only_while_all_they_depend_on_does(tiny_data, small_inception, tmp_path, monkeypatch):
     model, stats, drawn = gaussian_model(), tmp_path / "stats.npz", []
-    monkeypatch.setattr(executor, "to_pixels", lambda x, plain=executor.to_pixels: drawn.append(x) or plain(x))
+    before_each_batch(monkeypatch, drawn.append)
 
     def evaluate(**options):
         return ddpm.evaluate(model, "fid", stats, features=small_inception, num=5, steps=2, out=tmp_path, **options)
@@ -210,7 +202,7 @@ def test_a_run_without_its_training_images_is_scored_on_others(tiny_run, held_ou
     expected = ddpm.evaluate(model, "loss", validation=held_out)["loss"]
     model.config = ddpm.load_config(model.config, {"data.source": "/moved/away"})
     assert ddpm.evaluate(model, "loss", validation=held_out)["loss"] == expected
-    with pytest.raises(ddpm.UserError, match="Give --reference"):
+    with pytest.raises(ddpm.UserError, match="Give `reference`"):
         ddpm.evaluate(model, "loss")
 
 

@@ -82,8 +82,8 @@ def test_precision_and_recall(monkeypatch):
     one_mode = normal(200, 2, seed=1)
     radii = np.sort(scipy.spatial.distance.cdist(real, real), axis=1)[:, 3]
     precision = (scipy.spatial.distance.cdist(one_mode, real) <= radii).any(axis=1).mean()
-    assert scores.coverage(vectors(real), vectors(one_mode)) == precision > 0.9
-    assert scores.coverage(vectors(one_mode), vectors(real)) == pytest.approx(0.5, abs=0.04)
+    assert scores.precision_recall(vectors(real), vectors(one_mode)) == (precision, pytest.approx(0.5, abs=0.04))
+    assert precision > 0.9
 
 
 def test_the_adapter_leaves_no_stand_in_modules():

@@ -18,7 +18,7 @@ def run(tiny_run, tmp_path):
 
 def test_a_new_process_gives_identical_output(tmp_path):
     model, x = random_model(tiny_config({"model.multipliers": [1, 2]})), normal(2, 8, 8, 3)
-    checkpoints.write(str(tmp_path), 0, model.config, {"ema": model.unet.named_weights()}, {})
+    checkpoints.write(str(tmp_path), 0, model.config, {"ema": model.named_weights()}, {})
     np.save(tmp_path / "x.npy", x)
     script = "import ddpm, numpy as np; np.save('y.npy', ddpm.load('.').unet(np.load('x.npy'), [1, 900]))"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -11,7 +11,7 @@ import ddpm
 from ddpm.diffusion.schedule import Schedule
 from ddpm.formats import torch_files
 from ddpm.formats.diffusers_config import SCHEDULER_CLASSES, to_config
-from ddpm.networks.inference import DerivedWeights
+from ddpm.networks.inference import Precomputed
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,8 @@ def test_the_hub_model_gives_diffusers_output():
     for copies in (1, 4):  # the larger batch takes the Winograd path
         output = model.unet(np.tile(expected["x"], (copies, 1, 1, 1)), np.tile(expected["t"], copies))
         np.testing.assert_allclose(output[:4], expected["out"], atol=1e-4)
-    with DerivedWeights().in_use():  # as the sampler calls it
-        output = model.unet(np.tile(expected["x"], (4, 1, 1, 1)), np.tile(expected["t"], 4))
+    as_in_sampling = Precomputed(model.unet).network
+    output = as_in_sampling(np.tile(expected["x"], (4, 1, 1, 1)), np.tile(expected["t"], 4))
     np.testing.assert_allclose(output[:4], expected["out"], atol=1e-4)
 
 

@@ -29,7 +29,7 @@ def test_a_mirror_without_settings(copy, name):
 
 
 def test_the_size_comes_from_the_data_set_or_the_user(copy):
-    with pytest.raises(ddpm.UserError, match="--image_size"):
+    with pytest.raises(ddpm.UserError, match="image_size"):
         ddpm.load(copy)
     (copy / "kwargs.json").write_text(json.dumps({"dataset": "lsun", "loss_type": "noisepred", "beta_end": 0.03}))
     config = ddpm.load(copy).config

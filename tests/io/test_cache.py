@@ -5,11 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-from support import gaussian_model, random_images
+from support import gaussian_model, interrupt_batch, random_images
 
 import ddpm
 from ddpm.data import decoded
-from ddpm.sampling import executor
 
 DAMAGE = {
     "zeroed": lambda content: bytes(len(content)),
@@ -54,14 +53,8 @@ def test_any_damaged_file_is_made_again(cache, tiny_data, small_inception, damag
 
 
 def test_an_interrupted_jobs_damaged_samples_are_drawn_again(cache, tmp_path, monkeypatch):
-    model, batches = gaussian_model({"sample.batch_size": 2}), iter(range(9))
-
-    def fails_once(x, to_pixels=executor.to_pixels):
-        if next(batches) == 1:
-            raise KeyboardInterrupt
-        return to_pixels(x)
-
-    monkeypatch.setattr(executor, "to_pixels", fails_once)
+    model = gaussian_model({"sample.batch_size": 2})
+    interrupt_batch(monkeypatch, 1)
     with pytest.raises(KeyboardInterrupt):
         ddpm.save_samples(model, tmp_path / "a.npz", 4, steps=1)
     spoil(next(path for path in stored(cache) if not path.suffix), "zeroed")

@@ -9,13 +9,12 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from support import contents, gaussian_model, random_images, tiny_config, write_folder
+from support import before_each_batch, contents, gaussian_model, random_images, tiny_config, write_folder
 
 import ddpm
 from ddpm.cli.main import run
 from ddpm.data import writing
 from ddpm.io import files, outputs
-from ddpm.sampling import executor
 
 NUMBERED = [f"{index:06d}.png" for index in range(6)]
 
@@ -70,6 +69,11 @@ def test_an_output_that_overlaps_an_input_is_refused(own, line, capsys):
     before = contents(own)
     assert run([*line.split(), "--overwrite"]) == 2
     assert "overlaps" in capsys.readouterr().err and contents(own) == before
+
+
+def test_a_pillow_images_file_is_an_input_too(own):
+    with pytest.raises(ddpm.UserError, match="overlaps"):
+        ddpm.vary(ddpm.load("exported"), Image.open("own/000003.png"), out="own", overwrite=True)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +168,8 @@ def test_a_kill_at_any_moment_never_leaves_a_mix_or_blocks_the_rerun(tmp_path, m
         sets = [[image.tobytes() for image in images] for images in (old, new)]
         if outputs.is_unfinished(str(out)):
             assert "note" in earlier and any(set(shown(out)) <= set(whole) for whole in sets)
+            with pytest.raises(ddpm.UserError, match="didn't finish"):
+                ddpm.prepare(out)
         else:
             assert shown(out) in [*sets, []]
         if shown(out) != sets[1]:
@@ -184,12 +190,11 @@ def test_a_folder_at_a_url_is_replaced(tmp_path):
 
 @pytest.mark.parametrize("name", ["out", "out.npz"])
 def test_a_second_job_with_the_same_output_is_refused(model, tmp_path, monkeypatch, name):
-    def start_another(x, to_pixels=executor.to_pixels):
+    def start_another(_):
         with pytest.raises(ddpm.UserError, match="Another job is writing"):
             ddpm.save_samples(model, tmp_path / name, 2, steps=1, seed=1, overwrite=True)
-        return to_pixels(x)
 
-    monkeypatch.setattr(executor, "to_pixels", start_another)
+    before_each_batch(monkeypatch, start_another)
     ddpm.save_samples(model, tmp_path / name, 2, steps=1)
     assert [path.name for path in tmp_path.iterdir()] == [name]
 

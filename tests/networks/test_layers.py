@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from support import assert_close, normal
 
 from ddpm.networks.kernels import winograd
-from ddpm.networks.kernels.group_norm import GroupNorm
-from ddpm.networks.layers import Upsample
+from ddpm.networks.layers import GroupNorm, Upsample
 
 
 def assert_same_function(fast, plain, inputs, weights=(), relative=2e-5):

@@ -21,7 +21,7 @@ from ddpm.config import DiffusionConfig
 from ddpm.config.schema import SAMPLER_NAMES
 from ddpm.diffusion.process import at
 from ddpm.diffusion.schedule import Schedule
-from ddpm.sampling.editing import repainting, slerp
+from ddpm.sampling.editing_plans import repainting, slerp
 
 SPREAD = 0.25
 LEFT = np.broadcast_to(np.arange(8) < 4, (8, 8))
@@ -182,7 +182,7 @@ def test_the_commands_read_images_as_training_does(tiny_run, tmp_path, monkeypat
         (lambda model: ddpm.inpaint(model, typical(3), [LEFT, LEFT]), "2 masks for 3 images"),
         (lambda model: ddpm.interpolate(model, typical(2), typical(1)), "two images, not 3"),
         (lambda model: ddpm.interpolate(model, *typical(2), time=1000), "from 1 to 999"),
-        (lambda model: ddpm.progression(model, 1, 30), "At 20 steps, frames"),
+        (lambda model: ddpm.progression(model, 1, 30), "`frames` must be a whole number from 1 to 20"),
     ],
 )
 def test_bad_requests(model, edit, message):

@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, gaussian_model, model_with_network, normal, random_model, tiny_config
+from support import assert_close, gaussian_model, interrupt_batch, model_with_network, normal, random_model, tiny_config
 
 import ddpm
 from ddpm.sampling.choosing import make_plan
-from ddpm.sampling.executor import executor_for, generate, to_pixels
+from ddpm.sampling.executor import Job, executor_for, generate, solve
 from ddpm.sampling.plan import Plan
 
 
 def draw(model, count, sampler, steps, noise=None):
-    return np.concatenate(list(generate(model, make_plan(model, sampler, steps), count, 0, noise)))
+    return solve(model, Job(make_plan(model, sampler, steps), count, start=noise))
 
 
 @pytest.mark.parametrize("prediction", ["eps", "xstart", "xprev", "v"])
@@ -61,7 +61,7 @@ def test_non_finite_pixels_are_an_error(bad, tmp_path):
         ({"num": 0}, "from 1 to"),
         ({"steps": 1001}, "can't exceed diffusion.timesteps"),
         ({"sampler": "dim"}, "Did you mean 'ddim'"),
-        ({"seed": -1}, "seed must be"),
+        ({"seed": -1}, "`seed` must be"),
         ({"num": 2, "noise": normal(2, 3, 8, 8)}, r"shape \(2, 8, 8, 3\)"),
     ],
 )
@@ -76,20 +76,14 @@ def test_kernels_kept_between_calls_follow_the_weights():
     )
     x, plan = normal(4, 8, 8, 3), Plan("x0", np.array([500]), np.zeros(1), np.ones((1, 1)), np.zeros(1))
     for count in (1, 4, 4):  # the larger batch keeps more kernels
-        assert_close(next(generate(model, plan, count, 0, x)), model.unet(x[:count], [500] * count).numpy(), 1e-4)
+        assert_close(solve(model, Job(plan, count, start=x)), model.unet(x[:count], [500] * count).numpy(), 1e-4)
         model.set_weights([0.7 * weight for weight in model.get_weights()])
-    assert any("conv1" in name for name in executor_for(model).derived._entries)
+    assert [36, 96, 96] in [derived.shape for derived in executor_for(model).precomputed.derived]
 
 
 def test_interrupted_sampling_continues(tmp_path, monkeypatch, capsys):
-    model, batches = gaussian_model(), iter(range(9))
-
-    def fails_once(x):
-        if next(batches) == 2:
-            raise KeyboardInterrupt
-        return to_pixels(x)
-
-    monkeypatch.setattr("ddpm.sampling.executor.to_pixels", fails_once)
+    model = gaussian_model()
+    interrupt_batch(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
         ddpm.save_samples(model, tmp_path / "a.npz", 600, "dpm_sde", 3)
     ddpm.save_samples(model, tmp_path / "a.npz", 600, "dpm_sde", 3)
@@ -99,6 +93,6 @@ def test_interrupted_sampling_continues(tmp_path, monkeypatch, capsys):
 
 def test_the_batch_size_changes_only_how_many_go_at_once(tiny_run):
     whole, small = ddpm.load(tiny_run), ddpm.load(tiny_run, batch_size=2)
-    batches = list(generate(small, make_plan(small, "dpm_sde", 3), 5, 0))
+    batches = list(generate(small, Job(make_plan(small, "dpm_sde", 3), 5)))
     assert [len(batch) for batch in batches] == [2, 2, 1]
     assert_close(np.concatenate(batches), draw(whole, 5, "dpm_sde", 3), 1e-4)

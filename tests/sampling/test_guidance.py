@@ -63,7 +63,7 @@ def test_what_a_model_cannot_do_is_named():
         (gaussian_model(), {"guidance": 2}, "needs a model with classes"),
         (class_model({"train.label_dropout": 0}), {"guidance": 2}, "label_dropout"),
         (class_model(), {"guidance": float("nan")}, "guidance can't be nan"),
-        (class_model(), {"share_until": 500}, "one --label"),
+        (class_model(), {"share_until": 500}, "one as `labels`"),
     ]:
         with pytest.raises(ddpm.UserError, match=message):
             ddpm.sample(model, 2, **options)

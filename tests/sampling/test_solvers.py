@@ -13,7 +13,7 @@ from ddpm.config.schema import SAMPLER_NAMES, GridName
 from ddpm.diffusion.schedule import Schedule
 from ddpm.sampling import solvers
 from ddpm.sampling.choosing import SAMPLERS, make_plan
-from ddpm.sampling.executor import generate
+from ddpm.sampling.executor import Job, solve
 from ddpm.sampling.grids import make_grid
 
 SPREAD = 0.25
@@ -64,7 +64,7 @@ def test_every_solver_is_sound_for_every_model(schedule, prediction):
 
     def scale_error(name, grid=None):
         return abs(
-            next(generate(model, make_plan(model, name, 49, grid), 16, 0, noise)).std() / (SPREAD * noise.std()) - 1
+            solve(model, Job(make_plan(model, name, 49, grid), 16, start=noise)).std() / (SPREAD * noise.std()) - 1
         )
 
     errors = {name: scale_error(name) for name in SAMPLER_NAMES if name not in ("ancestral", "dpm_sde")}

@@ -5,7 +5,7 @@ from support import gaussian_model, tiny_config
 
 import ddpm
 from ddpm.model import DiffusionModel
-from ddpm.system import memory
+from ddpm.networks import unet
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def sixteen_gigabytes(monkeypatch):
 @hypothesis.given(st.lists(st.sampled_from([0.5, 1, 4]), min_size=1, max_size=3), st.integers(1, 2))
 def test_the_count_of_weights_is_a_lower_bound(multipliers, blocks):
     config = tiny_config({"model.multipliers": multipliers, "model.blocks": blocks})
-    assert 0.2 < memory.fewest_weights(config) / DiffusionModel(config).count_params() < 1
+    assert 0.2 < unet.footprint(config).weights / DiffusionModel(config).count_params() < 1
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_training_that_cannot_fit_is_refused_before_any_decoding(tiny_data, tmp_
 
 
 def test_sampling_that_cannot_fit_is_refused():
-    with pytest.raises(ddpm.UserError, match="Lower --image_size"):
+    with pytest.raises(ddpm.UserError, match="Lower `image_size`"):
         ddpm.sample(gaussian_model({"data.image_size": 512}), 1)
-    with pytest.raises(ddpm.UserError, match="Lower --batch_size"):
+    with pytest.raises(ddpm.UserError, match="Lower `batch_size`"):
         ddpm.sample(gaussian_model({"data.image_size": 128, "sample.batch_size": 64}), 64)

@@ -63,7 +63,7 @@ def test_a_pod_is_found_by_name_or_addresses(tpu_vm, monkeypatch):
 
 
 def test_what_does_not_answer_is_named(tpu_vm):
-    with pytest.raises(ddpm.UserError, match="--tpu local"):
+    with pytest.raises(ddpm.UserError, match="`tpu` local"):
         tpu.find("my-tpu")
     with pytest.raises(ddpm.UserError, match="No TPU worker answers"):
         tpu.find(f"grpc://127.0.0.1:{free_port()}")

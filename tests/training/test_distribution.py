@@ -19,7 +19,7 @@ SETTINGS = {"model.dropout": 0, "train.steps": 4, "train.learning_rate": 1e-3}
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("start"), random_model(tiny_config(SETTINGS))
-    checkpoints.write(str(folder), 0, model.config, {"ema": model.unet.named_weights()}, {})
+    checkpoints.write(str(folder), 0, model.config, {"ema": model.named_weights()}, {})
     return folder
 
 

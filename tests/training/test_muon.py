@@ -30,7 +30,7 @@ def test_convolutions_take_muon_and_the_outer_layers_adam():
     gradients = [
         {n: normal(*shape, seed=9 * step + i) for i, (n, shape) in enumerate(shapes.items())} for step in (0, 1)
     ]
-    optimizer = Muon(weights)
+    optimizer = Muon(weights, outer_layers=["conv_in"])
     optimizer.apply(gradients[0], tf.constant(0.01), tf.constant(0))
     for name in ("conv_in.kernel", "down.conv1.bias"):
         np.testing.assert_allclose(weights[name], 1 - 0.01 * np.sign(gradients[0][name]), atol=1e-5)

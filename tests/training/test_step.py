@@ -4,10 +4,10 @@ import tensorflow as tf
 from support import assert_close, normal, random_images, random_model, reference, shared, tiny_config
 
 import ddpm
-from ddpm.diffusion.process import from_pixels
+from ddpm.data.codec import from_pixels
 from ddpm.formats import loading
 from ddpm.system import distribute
-from ddpm.training.gradients import Batch
+from ddpm.training.objectives import Batch
 from ddpm.training.optimizers import RMSProp
 from ddpm.training.step import TrainStep
 
@@ -15,7 +15,7 @@ from ddpm.training.step import TrainStep
 def updater(step):
     return distribute.on_replicas(
         step.strategy,
-        lambda x0, t, eps, at: step.update(Batch(x0, t, eps, 0 * t, tf.zeros([t.shape[0], 2], tf.int64)), at),
+        lambda x0, t, eps, at: step.update(Batch(x0, t, eps, {}, tf.zeros([t.shape[0], 2], tf.int64)), at),
     )
 
 
@@ -70,7 +70,7 @@ def test_replicas_draw_different_noise_and_dropout():
     images, same = tf.constant(random_images(4)), tf.constant(normal(1, 8, 8, 3))
 
     def probe():
-        batch = step.draw(images, tf.zeros([4], tf.int32), 7)
+        batch = step.draw(images, {}, 7)
         return batch.eps, batch.t, step.model.unet(same, [1], batch.dropout_keys[0])
 
     for first, second in zip(
@@ -81,7 +81,7 @@ def test_replicas_draw_different_noise_and_dropout():
 
 def test_timesteps_are_uniform_and_half_the_images_are_mirrored():
     step, images = TrainStep(random_model(tiny_config({"diffusion.timesteps": 4}))), random_images(2000)
-    batch = step.strategy.run(lambda: step.draw(tf.constant(images), tf.zeros([2000], tf.int32), 0))
+    batch = step.strategy.run(lambda: step.draw(tf.constant(images), {}, 0))
     np.testing.assert_allclose(np.bincount(batch.t), [500] * 4, atol=60)
     mirrored = (batch.x0 == from_pixels(images[:, :, ::-1])).numpy().all(axis=(1, 2, 3))
     assert mirrored.mean() == pytest.approx(0.5, abs=0.04)
@@ -91,10 +91,12 @@ def test_timesteps_are_uniform_and_half_the_images_are_mirrored():
 def test_noise_levels_are_log_normal_and_some_labels_are_dropped():
     settings = {"train.log_sigma": [0.3, 1.2], "diffusion.schedule": "cosine", "train.label_dropout": 0.25}
     step = TrainStep(random_model(tiny_config(settings | {"model.conditional": True, "model.classes": ["a", "b"]})))
-    batch = step.strategy.run(lambda: step.draw(tf.constant(random_images(2000)), tf.ones([2000], tf.int32), 0))
+    batch = step.strategy.run(
+        lambda: step.draw(tf.constant(random_images(2000)), {"labels": tf.ones([2000], tf.int32)}, 0)
+    )
     log_sigma = -step.model.schedule.log_snr[batch.t] / 2
     assert (log_sigma.mean(), log_sigma.std()) == pytest.approx((0.3, 1.2), abs=0.07)
-    np.testing.assert_allclose(np.bincount(batch.labels + 1), [500, 0, 1500], atol=60)
+    np.testing.assert_allclose(np.bincount(batch.conditions["labels"] + 1), [500, 0, 1500], atol=60)
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
-from support import final_state, normal, random_images, tiny_config
+from support import before_each_batch, final_state, normal, random_images, tiny_config
 
 import ddpm
 from ddpm.formats import checkpoints
-from ddpm.sampling import executor
-from ddpm.training import reporting
 from ddpm.training.step import TrainStep
 
 
@@ -111,12 +109,12 @@ def test_an_unlucky_last_step_and_a_failed_preview_lose_nothing(tiny_data, tmp_p
         return batch._replace(eps=batch.eps * tf.where(step == 5, np.nan, 1.0))
 
     monkeypatch.setattr(TrainStep, "draw", poisoned)
-    monkeypatch.setattr(reporting, "to_pixels", lambda x: executor.to_pixels(x * np.nan))
+    before_each_batch(monkeypatch, lambda x: x.fill(np.nan))
     ddpm.train(tiny_config({"train.sample_every": 2}), tmp_path, data=tiny_data)
     assert "Step 2 was not sampled" in capsys.readouterr().err
     assert checkpoints.open_checkpoint(checkpoints.step_path(str(tmp_path), 6)).notes["skipped_steps"] == 1
 
 
 def test_a_runs_checkpoints_folder_is_no_workdir(tiny_run, tiny_data):
-    with pytest.raises(ddpm.UserError, match=f"give --workdir {tiny_run}"):
+    with pytest.raises(ddpm.UserError, match=f"give `workdir` {tiny_run}"):
         ddpm.train(tiny_config(), tiny_run / "checkpoints", data=tiny_data)

@@ -45,7 +45,7 @@ def test_fine_tuning_needs_a_model_to_start_but_not_to_resume(tiny_run, tiny_dat
     def train(steps, **options):
         return ddpm.train("finetune", tmp_path, data=tiny_data, overrides={"train.steps": steps}, **options).origin.step
 
-    with pytest.raises(ddpm.UserError, match="--init_from"):
+    with pytest.raises(ddpm.UserError, match="`init_from`"):
         train(1)
     monkeypatch.chdir(tiny_run.parent)
     assert [train(1, init_from=tiny_run.name), train(1, init_from=tiny_run), train(1)] == [1, 1, 1]

@@ -45,6 +45,7 @@ def test_pruning_spares_what_the_user_added_or_linked_and_clears_what_a_kill_lef
     (folder / "step-00000002").rename(tmp_path / "moved")
     (folder / "step-00000002").symlink_to(tmp_path / "moved")
     (folder / "step-00000003" / "checkpoint.json").rename(folder / "step-00000003" / ".unfinished")
+    checkpoints.delete(str(folder / "step-00000002"))  # as a new best checkpoint does with the last
     assert save(tmp_path, [4, 5, 6, 7], config)[0] == [1, 2, 5, 6, 7]
     assert contents(folder / "step-00000001") == {"notes.txt": b"mine"} and len(contents(tmp_path / "moved")) == 2
 
@@ -98,3 +99,9 @@ def test_a_run_that_is_called_checkpoints_can_be_watched(tiny_run, tmp_path):
     assert next(ddpm.watch(run, "nearest", num=1, steps=1))["step"] == 4
     with pytest.raises(ddpm.UserError, match="not a run's folder"):
         next(ddpm.watch(run / "checkpoints", "loss"))
+
+
+def test_a_run_that_is_ended_by_lowering_its_steps_counts_as_finished(run, tiny_data):
+    shutil.rmtree(run / "checkpoints" / "step-00000006")
+    ddpm.train(tiny_config({"train.steps": 5}), run, data=tiny_data)
+    assert save(run, range(6, 10), tiny_config({"train.steps": 99}))[0] == [5, 7, 8, 9]

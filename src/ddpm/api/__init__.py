@@ -1,1 +1,1 @@
-"""The functions that users call. Each checks what it can before it imports TensorFlow, which takes seconds."""
+"""The public functions. Each checks what it can without TensorFlow, and hands the work to the packages below."""

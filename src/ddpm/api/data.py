@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ddpm.api import deferred
 from ddpm.config import Config, load_config
 from ddpm.data import writing
 from ddpm.data.labels import Labelled
 from ddpm.data.pictures import Target
-from ddpm.errors import UserError
+from ddpm.errors import UserError, option
 from ddpm.io import files, outputs
-from ddpm.system.runtime import load_tensorflow
 
 if TYPE_CHECKING:
     from ddpm.data.decoded import ImageSet
@@ -35,12 +35,9 @@ def prepare(
     target = image_target(image_size, channels)
     path = None if out is None else files.normalise(out)
     if path is not None and not path.lower().endswith(".npz"):
-        raise UserError(f"--out must be an .npz file, not '{path}'.")
+        raise UserError(f"{option.out} must be an .npz file, not '{path}'.")
     with contextlib.nullcontext() if path is None else outputs.claimed(path, overwrite, [data]):
-        load_tensorflow()
-        from ddpm.data.opening import load_images
-
-        images = load_images(data, target, split, tfds_dir)
+        images = deferred.opening.load_images(data, target, split, tfds_dir)
         if path is not None:
             labels = None if images.labels is None else Labelled(images.labels, images.classes)
             writing.write_npz(path, images.chunks(), images.count, labels)

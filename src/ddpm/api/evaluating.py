@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from ddpm.api import models
+from ddpm.api import deferred
 from ddpm.api.data import Images, image_target
+from ddpm.api.models import SamplerOptions, chosen, given, loaded
 from ddpm.config import Config, load_config
-from ddpm.config.schema import SAMPLER_SETTINGS
-from ddpm.errors import NumericalError, UserError
-from ddpm.io import files, outputs
-from ddpm.system import progress
+from ddpm.errors import UserError, named, option
+from ddpm.io import files
 
 if TYPE_CHECKING:
-    from ddpm.evaluation.evaluator import Evaluator
-    from ddpm.formats.stored import Weights
     from ddpm.model import DiffusionModel
+    from ddpm.networks.building import Network
     from ddpm.system.distribute import Strategy
 
 
@@ -29,55 +27,38 @@ def evaluate(
     samples: Images | None = None,
     validation: Images | None = None,
     image_size: int | tuple[int, int] | None = None,
-    out: files.PathLike | None = None,
+    out: files.PathLike | Literal[True] | None = None,
     save_stats: files.PathLike | None = None,
     overwrite: bool = False,
     strategy: Strategy | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Score a model, or the images in `samples`. Pictures, JSON and TensorBoard events go to the folder `out`.
+    """Score a model, or the images in `samples`. `settings` are those of the config's `evaluate` section.
 
+    Pictures, JSON and TensorBoard events go to the folder `out`; if that is True, to the model's run, if it has one.
     A model's results that are already there are returned, unless `overwrite`.
-
-    `settings` are those of the config's `evaluate` section: features, num, sampler, steps, grid, guidance, seed, exact.
     """
+    settings = _checked(metrics, settings)
     if (model is None) == (samples is None):
-        raise UserError("Give either --ckpt or --samples.")
-    if model is not None:
-        models.check_model(model)
-    if samples is not None and (idle := [name for name in SAMPLER_SETTINGS if settings.get(name) is not None]):
-        raise UserError(f"--{idle[0]} is for drawing from a model. Leave it out with --samples.")
-    if model is not None and (image_size is not None or strategy not in (None, model.distribute_strategy)):
-        raise UserError("A model keeps the image_size and strategy that it was loaded with. Give them to ddpm.load.")
-    config = with_settings(Config() if model is None else model.config, metrics, settings)
-    inputs = [reference, samples, validation, config.evaluate.features, config.evaluate.sampler]
-    inputs += model.sources() if model else []
-    if out is not None:
-        if os.fspath(out).lower().endswith(".json"):
-            raise UserError("--out names a folder. For the results as one file, redirect the output of --json.")
-        outputs.check_apart(files.normalise(out), inputs, may_hold=True)  # it writes only in a folder of its own there
-        files.check_writable(files.normalise(out))
-    if save_stats is not None:
-        outputs.check_apart(files.normalise(save_stats), inputs)
-        outputs.check(files.normalise(save_stats), overwrite)
-
-    strategy = model.distribute_strategy if model else strategy or models.strategy()
+        raise UserError(f"Give either {option.model} or {option.samples}.")
+    if samples is not None and (idle := settings.keys() & SamplerOptions.__annotations__):
+        raise UserError(f"{named(min(idle))} is for drawing from a model. Leave it out with {option.samples}.")
+    folder, stats = (None if path is None or path is True else files.normalise(path) for path in (out, save_stats))
+    if folder and folder.lower().endswith(".json"):
+        raise UserError(
+            f"{option.out} names a folder. For the results as one file, save what --json prints or Python returns."
+        )
     if samples is not None:
-        from ddpm.data.opening import load_images
-
-        images = load_images(samples, image_target(image_size, None))
-        shape = {"data.image_size": images.shape[:2], "data.channels": images.shape[2]}
-        config = load_config(config, shape | {"evaluate.num": settings.get("num") or images.count})
-    evaluator = _evaluator(strategy, config, reference, validation)
-    if save_stats is not None:
-        from ddpm.system.distribute import is_chief
-
-        with outputs.claimed(files.normalise(save_stats), overwrite, [], writes=is_chief(strategy)):
-            evaluator.save_statistics(files.normalise(save_stats))
-    folder = None if out is None else files.normalise(out)
-    if model:
-        return evaluator.evaluate(model, folder, again=overwrite).as_dict()
-    return evaluator.evaluate_images(images, config.evaluate.num, folder).as_dict()
+        target, strategy = image_target(image_size, None), chosen(strategy)
+        request = deferred.evaluation.Request(settings, reference, validation, folder, stats, overwrite)
+        return deferred.evaluation.of_images(samples, target, strategy, request)
+    model = loaded(model)
+    if image_size is not None or strategy not in (None, model.distribute_strategy):
+        raise UserError("A model keeps the image_size and strategy that it was loaded with. Give them to ddpm.load.")
+    folder = os.path.join(model.origin.run, "evaluation") if out is True and model.origin.run else folder
+    return deferred.evaluation.of_model(
+        model, deferred.evaluation.Request(settings, reference, validation, folder, stats, overwrite)
+    )
 
 
 def watch(
@@ -85,55 +66,26 @@ def watch(
     metrics: str | Sequence[str] | None = None,
     reference: Images | None = None,
     *,
-    weights: Weights = "ema",
+    weights: Literal["ema", "raw"] = "ema",
     batch_size: int | None = None,
     validation: Images | None = None,
     out: files.PathLike | None = None,
+    network: Network | None = None,
     strategy: Strategy | None = None,
     **settings: Any,
 ) -> Iterator[dict[str, Any]]:
     """Yield the results for each checkpoint of a run as it appears, until its last. Earlier results are reused."""
-    check_settings(metrics, settings)
-    strategy = strategy or models.strategy()
-    from ddpm.evaluation.watching import each_checkpoint
-
-    run = files.normalise(workdir)
-    folder = os.path.join(run, "evaluation") if out is None else files.normalise(out)
-    files.check_writable(folder)
-    evaluator = None
-    for model in each_checkpoint(run, weights, strategy):
-        if evaluator is None:
-            outputs.check_apart(folder, [reference, validation, *model.sources()], may_hold=True)
-        if batch_size is not None:
-            model.config = load_config(model.config, {"sample.batch_size": batch_size})
-        evaluator = evaluator or _evaluator(
-            strategy, with_settings(model.config, metrics, settings), reference, validation
-        )
-        try:
-            results = evaluator.evaluate(model, folder).as_dict()
-        except NumericalError as error:
-            progress.say(f"Step {model.origin.step:,} was not evaluated. {error}")
-        else:
-            yield results
+    settings, run, strategy = _checked(metrics, settings), files.normalise(workdir), chosen(strategy)
+    files.check_writable(folder := os.path.join(run, "evaluation") if out is None else files.normalise(out))
+    models = deferred.watching.each_checkpoint(run, weights, strategy, network, {"sample.batch_size": batch_size})
+    return deferred.evaluation.of_each(models, deferred.evaluation.Request(settings, reference, validation, folder))
 
 
-def check_settings(metrics: str | Sequence[str] | None, settings: dict[str, Any]) -> None:
-    """All that can be checked before the model is known."""
-    with_settings(Config(), metrics, settings | {"steps": None, "guidance": None})
-
-
-def with_settings(config: Config, metrics: str | Sequence[str] | None, settings: dict[str, Any]) -> Config:
-    given = {name: value for name, value in {"metrics": metrics, **settings}.items() if value is not None}
-    given |= {name: os.fspath(value) for name, value in given.items() if isinstance(value, os.PathLike)}
-    if given.get("features") == "dinov2" and metrics is None:
-        given["metrics"] = [name for name in config.evaluate.metrics if name != "is"] or ["fid"]
-    if "sampler" in given:
-        given = {"steps": None, "grid": None} | given  # the config's were meant for the config's sampler
-    return load_config(config, {f"evaluate.{name}": value for name, value in given.items()})
-
-
-def _evaluator(strategy: Strategy, config: Config, reference: Images | None, validation: Images | None) -> Evaluator:
-    from ddpm.evaluation.evaluator import Evaluator
-    from ddpm.evaluation.references import load_references
-
-    return Evaluator(strategy, config, *load_references(config, reference, validation))
+def _checked(metrics: str | Sequence[str] | None, settings: dict[str, Any]) -> dict[str, Any]:
+    """Those that were given, checked as far as they can be before the model is known."""
+    settings = given({"metrics": metrics, **settings})
+    settings |= {name: os.fspath(value) for name, value in settings.items() if isinstance(value, os.PathLike)}
+    load_config(
+        Config(), {f"evaluate.{name}": value for name, value in settings.items() if name not in ("steps", "guidance")}
+    )
+    return settings

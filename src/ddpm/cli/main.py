@@ -1,14 +1,15 @@
 """The `ddpm` command: picks a subcommand, parses its flags, and turns failures into exit statuses."""
 
-import re
+import inspect
 import sys
 import textwrap
 from collections.abc import Sequence
 
 from absl import flags
 
-from ddpm.cli import editing, evaluating, exporting, sampling, training
-from ddpm.cli.options import Command, Options
+import ddpm
+from ddpm.cli.commands import COMMANDS, Command
+from ddpm.cli.options import ARGUMENTS, FLAGS, image_size
 from ddpm.config import Config
 from ddpm.config.reading import flatten
 from ddpm.errors import NumericalError, UserError, first_line, suggestion
@@ -16,17 +17,6 @@ from ddpm.io import files
 from ddpm.system import tpu
 from ddpm.system.runtime import own_the_process
 
-COMMANDS: dict[str, Command] = {
-    "train": training.Train(),
-    "sample": sampling.Sample(),
-    "evaluate": evaluating.Evaluate(),
-    "prepare": training.Prepare(),
-    "calibrate": sampling.Calibrate(),
-    "vary": editing.Vary(),
-    "inpaint": editing.Inpaint(),
-    "interpolate": editing.Interpolate(),
-    "export": exporting.Export(),
-}
 SETTINGS = list(flatten(Config().model_dump()))
 HELP_FLAGS = {"-h", "--help", "-help"}
 
@@ -67,14 +57,16 @@ def _fail(message: str, status: int) -> int:
 def _dispatch(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0] in {*HELP_FLAGS, "help"}:
         print("Usage: ddpm COMMAND [flags]. `ddpm COMMAND --help` lists a command's flags.\n")
-        print("\n".join(f"  {name:<12} {command.__doc__}" for name, command in COMMANDS.items()))
+        print("\n".join(f"  {name:<12} {command.summary}" for name, command in COMMANDS.items()))
         return
     name, *rest = arguments
     if name not in COMMANDS:
         raise UserError(f"Unknown command '{name}'. {suggestion(name, COMMANDS)}")
-    command, values = COMMANDS[name], Options()
+    command, values = COMMANDS[name], flags.FlagValues()  # its own, so that nothing joins absl's global flags
     values.set_gnu_getopt()  # flags may follow the input images
-    command.define(values)
+    for flag in command.flags.split():
+        default = command.out if flag == "out" else None
+        FLAGS[flag].define(flag, default, command.help.get(flag, FLAGS[flag].help), flag_values=values)
     if HELP_FLAGS.intersection(rest):
         print(_help(name, command, values))
         return
@@ -99,24 +91,29 @@ def _dispatch(arguments: Sequence[str]) -> None:
     for flag in command.required:
         if not values[flag].value:
             raise UserError(f"`ddpm {name}` needs --{flag}. {values[flag].help}")
-    if "tpu" in values and values.tpu:
-        tpu.prepare(values.tpu)  # before a gs:// path makes TensorFlow load
+    given = {ARGUMENTS.get(flag, flag): values[flag].value for flag in values if values[flag].value is not None}
+    if "image_size" in given:
+        given["image_size"] = image_size(given["image_size"])
     try:
-        command.run(values, inputs)
+        if given.get("tpu"):
+            tpu.prepare(given["tpu"])  # before a gs:// path makes TensorFlow load
+        command.run(command.function, given, inputs)
     except UserError as error:
-        raise UserError(_in_flags(str(error), values)) from None
+        raise UserError(error.spelt(lambda name: _as_flag(name, values))) from None
 
 
-def _in_flags(message: str, values: Options) -> str:
-    """A flag's value is checked as the setting or the Python argument that it becomes, but should be named as typed."""
-    named = re.match(r"(sample\.|evaluate\.|data\.|model\.)?(\w+)(?= can't | must | \()", message)
-    typed = named and named[2] in values and values[named[2]].present
-    return f"--{message.removeprefix(named[1] or '')}" if named and typed else message
+def _as_flag(name: str, values: flags.FlagValues) -> str | None:
+    """A setting such as evaluate.num is named as a flag only if that flag was typed."""
+    section, _, argument = name.rpartition(".")
+    flag = next((flag for flag, own in ARGUMENTS.items() if own == argument), argument)
+    return f"--{flag}" if flag in values and (values[flag].present or not section) else None
 
 
-def _help(name: str, command: Command, values: Options) -> str:
-    lines = [f"Usage: ddpm {name} [flags] {command.inputs}".rstrip(), "", str(command.__doc__), ""]
+def _help(name: str, command: Command, values: flags.FlagValues) -> str:
+    lines = [f"Usage: ddpm {name} [flags] {command.inputs}".rstrip(), "", command.summary, ""]
+    parameters = {**inspect.signature(ddpm.load).parameters, **inspect.signature(command.function).parameters}
     for flag in (values[key] for key in values):
-        text = flag.help.split(";\n")[0] + ("" if flag.default in (None, [], False) else f" Default: {flag.default}.")
+        default = flag.default or (parameters[flag.name].default if flag.name in parameters else None)
+        text = flag.help.split(";\n")[0] + (f" Default: {default}." if type(default) in (str, int, float) else "")
         lines.append(textwrap.fill(text, 100, initial_indent=f"  --{flag.name:<18}", subsequent_indent=" " * 22))
     return "\n".join(lines)

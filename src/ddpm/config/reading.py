@@ -10,7 +10,7 @@ import pydantic
 import yaml
 
 from ddpm.config.schema import Config, Section
-from ddpm.errors import UserError, suggestion
+from ddpm.errors import UserError, named, option, suggestion
 from ddpm.io import files
 
 PRESETS = Path(__file__).parents[1] / "presets"
@@ -22,7 +22,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def _is_text(annotation: Any) -> bool:
-    return annotation is str or any(map(_is_text, get_args(annotation)))
+    return annotation is str or (get_origin(annotation) is not dict and any(map(_is_text, get_args(annotation))))
 
 
 _TYPES = {
@@ -85,11 +85,13 @@ def validate(kind: type[SectionT], settings: Mapping[str, Any]) -> SectionT:
         raise UserError(_explain(error.errors()[0])) from None
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under their dotted names."""
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's settings under their dotted names."""
     flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    for section, value in settings.items():
+        flat |= (
+            {f"{section}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {section: value}
+        )
     return flat
 
 
@@ -103,7 +105,7 @@ def _find(source: str) -> str:
 
 
 def _read(path: str) -> dict[str, Any]:
-    with files.reading(path) as file:
+    with files.opened(path) as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is over 1 MB, the limit for a config. Is it the right file?")
@@ -133,24 +135,24 @@ def _parse(text: bytes | str, origin: str, key: str = "") -> Any:
 def _parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
-        raise UserError(f"--set takes key=value, as in --set train.steps=1000, not '{text}'.")
+        raise UserError(f"{option.overrides} takes key=value, as in train.steps=1000, not '{text}'.")
     key, value = key.strip(), value.strip()
-    if key in TEXT_SETTINGS and key not in LIST_SETTINGS and value not in ("", "null") and value[0] not in "'\"":
+    if key in TEXT_SETTINGS and key not in LIST_SETTINGS and value not in ("", "null", "~") and value[0] not in "'\"":
         return key, value
-    return key, _parse(value, f"--set {text}", key)
+    return key, _parse(value, f"{option.overrides} {text}", key)
 
 
 def _keeping_text(node: yaml.Node, key: str) -> yaml.Node:
     """Keep text settings as they were typed. YAML would read `2024.10`, `007` and `no` as other things."""
     if isinstance(node, yaml.MappingNode) and "." not in key:
         for name, value in node.value:
-            _keeping_text(value, f"{key}.{name.value}" if key else str(name.value))
+            _keeping_text(value, key if name.value == "<<" else f"{key}.{name.value}".removeprefix("."))
     elif key in TEXT_SETTINGS:
         for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
             if isinstance(item, yaml.ScalarNode) and not (item is node and item.tag.endswith(":null")):
                 item.tag = "tag:yaml.org,2002:str"
                 end: Any = item.end_mark
-                if not item.style and re.match(r" #[^\s#]", str(end.buffer)[end.pointer : end.pointer + 3]):
+                if not item.style and re.match(r" +#[^\s#]", str(end.buffer)[end.pointer :]):
                     problem = (
                         f"the # after '{item.value}' starts a comment. Quote the value, or put a space after the #"
                     )
@@ -174,7 +176,7 @@ def _unknown(key: str) -> str:
 
 def _explain(error: Mapping[str, Any]) -> str:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
-    value, kind = error["input"], error["type"]
+    key, value, kind = named(key) if "." in key else key, error["input"], error["type"]
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if kind in ("extra_forbidden", "invalid_key"):
         return _unknown(".".join(map(str, error["loc"])))

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 from ddpm.errors import suggestion
 
@@ -51,11 +51,9 @@ ScheduleName = Literal["linear", "quad", "warmup10", "warmup50", "const", "jsd",
 Prediction = Literal["eps", "xstart", "xprev", "v"]
 Variance = Literal["fixedlarge", "fixedsmall", "learned", "learned_range"]
 SAMPLER_NAMES = ("adams", "ancestral", "ddim", "dpm2", "dpm3", "dpm_sde", "unipc", "unipc3", "heun")
-SAMPLER_SETTINGS = ("sampler", "steps", "grid", "guidance")
 SamplerName = Annotated[str, AfterValidator(_sampler)]
 GridName = Literal["uniform", "logsnr", "karras", "logistic"]
 Metric = Literal["fid", "is", "kid", "precision", "recall", "bpd", "loss", "nearest"]
-FEATURE_METRICS = ("fid", "is", "kid", "precision", "recall")
 
 
 class Section(BaseModel):
@@ -88,6 +86,10 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
+    network: str = "unet"
+    """`unet`, or the registered name of [your own network](extending.md), which ignores the UNet's settings below."""
+    arguments: dict[str, JsonValue] = {}
+    """The keyword arguments that your own network is built with."""
     width: Annotated[Count, Field(ge=4, le=8192)] = 128
     """Channels after the first convolution."""
     multipliers: Annotated[tuple[Positive, ...], Field(min_length=1, max_length=12)] = (1, 2, 2, 2)
@@ -136,6 +138,8 @@ class ModelConfig(Section):
             raise ValueError(
                 "model.classes is only for a conditional model; set model.conditional=true or model.classes=[]"
             )
+        if self.arguments and self.network == "unet":
+            raise ValueError("model.arguments is only for your own network; the UNet has settings such as model.width")
         if len(set(self.classes)) < len(self.classes):
             raise ValueError("model.classes holds a name twice; give each class its own")
         widths = self.level_widths
@@ -166,7 +170,7 @@ class DiffusionConfig(Section):
     prediction: Prediction = "eps"
     """What the network outputs: the noise, the image, the previous step's mean, or the velocity."""
     variance: Variance = "fixedlarge"
-    """The reverse step's: beta, the posterior's, or a second output that is its log or its place between those two."""
+    """The reverse step's variance: beta, the posterior's, or learned, as its log or as a place between those two."""
     loss: Literal["mse", "kl", "hybrid"] = "mse"
     """Squared error on the prediction, the variational bound, or one for the mean and the other for the variance."""
 
@@ -196,6 +200,8 @@ class TrainConfig(Section):
     """Training stops at this step. Raise it to extend a run."""
     fine_tune: bool = False
     """These settings are for a trained model, so a run without `--init_from` is refused."""
+    loss: str | None = None
+    """The registered name of [your own loss](extending.md). Unset: `diffusion.loss`."""
     batch_size: Annotated[Count, Field(le=2**20)] = 128
     """Images a step, over all replicas together."""
     microbatch_size: Count | None = None
@@ -221,7 +227,7 @@ class TrainConfig(Section):
     ema_decay: Fraction = 0.9999
     """The moving average's decay at step n is the smaller of this and (1 + n) / (10 + n)."""
     summary_every: Count = 100
-    """Steps between TensorBoard scalars."""
+    """Steps between scalars, which go to TensorBoard, `scalars.csv` and any callbacks."""
     sample_every: Natural = 10_000
     """Steps between sample grids; there is also one at the end. 0 draws none."""
     sample_count: Annotated[Count, Field(le=1024)] = 16

@@ -19,7 +19,7 @@ import numpy as np
 from ddpm.data.labels import MAX_CLASSES
 from ddpm.data.pictures import Target, fit_arrays
 from ddpm.data.source import Chunk, Source, check_split, damaged
-from ddpm.errors import UserError
+from ddpm.errors import UserError, option
 from ddpm.io import files
 
 CHUNK_BYTES = 2**23
@@ -155,7 +155,7 @@ class MemorySource(ArraySource):
 class NpySource(ArraySource):
     @contextlib.contextmanager
     def open_images(self) -> Iterator[Stream]:
-        with files.reading(self.name) as file:
+        with files.opened(self.name) as file:
             yield _npy_stream(file)
 
     def read_labels(self) -> None:
@@ -165,7 +165,7 @@ class NpySource(ArraySource):
 class NpzSource(ArraySource):
     @contextlib.contextmanager
     def _archive(self) -> Iterator[tuple[zipfile.ZipFile, str]]:
-        with files.reading(self.name) as file, zipfile.ZipFile(file) as archive:
+        with files.opened(self.name) as file, zipfile.ZipFile(file) as archive:
             keys = [name.removesuffix(".npy") for name in archive.namelist()]
             if "x_train" in keys:  # Keras's layout
                 self.has_splits, splits = True, [key[2:] for key in keys if key.startswith("x_")]
@@ -229,7 +229,7 @@ def _npy_stream(file: IO[bytes]) -> Stream:
 
 @contextlib.contextmanager
 def _idx_stream(path: str) -> Iterator[Stream]:
-    with files.reading(path) as raw:
+    with files.opened(path) as raw:
         file = cast(IO[bytes], gzip.GzipFile(fileobj=raw, mode="rb")) if path.lower().endswith(".gz") else raw
         zero, code, rank = struct.unpack(">HBB", file.read(4))
         dtypes = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -254,5 +254,5 @@ def _layout(name: str, shape: tuple[int, ...], channels: int | None) -> Callable
     raise UserError(
         f"The array in '{name}' has shape {shape}, which is not clearly NHW, NHWC or NCHW images of under "
         "134 megapixels. Save it as [images, height, width, channels], and give more than four channels as "
-        "--channels or data.channels."
+        f"{option.channels} or data.channels."
     )

@@ -13,7 +13,7 @@ import numpy as np
 from ddpm.data.labels import in_order
 from ddpm.data.pictures import Target
 from ddpm.data.source import Source
-from ddpm.errors import UserError
+from ddpm.errors import UserError, option
 from ddpm.io import cache, files
 from ddpm.io.rows import Rows
 from ddpm.system import progress
@@ -114,7 +114,8 @@ def _decode(source: Source, target: Target, entry: Path) -> None:
                     cache.check_space(entry.parent, (source.count or 0) * image.size)
                 if image.shape != shape:
                     raise UserError(
-                        f"The images in '{source.name}' differ in shape: {shape} and {image.shape}. Give --image_size."
+                        f"The images in '{source.name}' differ in shape: {shape} and {image.shape}. "
+                        f"Give {option.image_size}."
                     )
                 content = image.tobytes()
                 pixels.write(content)

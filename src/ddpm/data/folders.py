@@ -87,7 +87,7 @@ class FolderSource(FileSource):
     def _open(self, path: str) -> Any:
         full = os.path.join(self.name, path)
         # One request, whose failure can't be taken for a fault in the image.
-        return io.BytesIO(files.read(full)) if files.is_remote(full) and looks_like_image(path) else files.reading(full)
+        return io.BytesIO(files.read(full)) if files.is_remote(full) and looks_like_image(path) else files.opened(full)
 
     def _walk(self, relative: str, ancestors: tuple[str, ...], map_over: Callable) -> None:
         """Through linked folders, but not round in a circle."""
@@ -117,7 +117,7 @@ class ZipSource(FileSource):
 
     def read(self, target: Target) -> Iterator[Chunk]:
         try:
-            with files.reading(self.name) as file, zipfile.ZipFile(file) as archive:
+            with files.opened(self.name) as file, zipfile.ZipFile(file) as archive:
                 members = {info.filename.replace("\\", "/").removeprefix("./"): info for info in archive.infolist()}
                 paths = [path for path in members if path[-1:] != "/" and not any(map(is_litter, path.split("/")))]
                 yield from self.decode(sorted(paths), lambda path: _extract(archive, members[path]), target)

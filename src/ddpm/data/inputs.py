@@ -71,7 +71,7 @@ def _read(item: Input, target: Target) -> Read:
             progress.say(f"{images.name}: {images.summary()}")
         return Read(images.read(range(images.count)), images.own_sizes)
     try:
-        with files.reading(path) as file:
+        with files.opened(path) as file:
             return _one(decode(file, target))
     except FileNotFoundError:
         raise UserError(f"There is no file '{path}'. Check the path.") from None

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ddpm.errors import UserError
+from ddpm.errors import UserError, option
 from ddpm.system.progress import printable
 
 NO_LABEL = -1
@@ -38,7 +38,7 @@ def in_order(classes: Sequence[str]) -> list[str]:
 def class_numbers(classes: Sequence[str], labels: Labels) -> np.ndarray:
     """One or several labels; in text, several are separated by commas."""
     if not classes:
-        raise UserError("This model has no classes. Leave out --label, or train with model.conditional=true.")
+        raise UserError(f"This model has no classes. Leave out {option.labels}, or train with model.conditional=true.")
     # Were the classes called 1, 2 and 10, "2" could be a name or a place; so where names are numbers, only they count.
     by_place = not any(name.isdecimal() for name in classes)
     numbers = {str(place): place for place in range(len(classes)) if by_place} | _by_name(classes)

@@ -16,7 +16,7 @@ from ddpm.data.records import RECORD_FILE, RecordSource
 from ddpm.data.source import Source
 from ddpm.data.splits import ALL, TRAIN
 from ddpm.errors import UserError, suggestion
-from ddpm.io import files
+from ddpm.io import files, outputs
 from ddpm.system.runtime import on_this_machine, quiet_logging
 
 PACKAGED = Path(__file__).with_name("packaged")
@@ -113,6 +113,8 @@ def _file(path: str, split: str) -> Source:
 
 
 def _folder(path: str, split: str, validation: str | None) -> Source:
+    if outputs.is_unfinished(path):
+        raise UserError(f"The job that was writing '{path}' didn't finish. Run it again.")
     names = [name for name in files.names_in(path) if not is_litter(name)]
     if {"dataset_info.json", "features.json"} <= set(names):
         from ddpm.data import tfds

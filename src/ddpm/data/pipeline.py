@@ -1,12 +1,11 @@
 """The one `tf.data` pipeline: a stream of image numbers, read from the cache a batch at a time."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from ddpm.data.labels import NO_LABEL
 from ddpm.io.rows import Rows
 from ddpm.system.randomness import Purpose
 
@@ -17,9 +16,9 @@ def training_batches(
     seed: int,
     first_step: int = 0,
     share: slice = slice(None),
-    labels: np.ndarray | None = None,
+    conditions: Mapping[str, np.ndarray] | None = None,
 ) -> tf.data.Dataset:
-    """This host's `share` of each global batch's images and labels, without end.
+    """This host's `share` of each global batch's images and conditions, without end.
 
     The epochs, each shuffled afresh, are laid end to end, and step n takes the n-th batch of them. So the step
     alone says where to resume, and a batch may span epochs.
@@ -35,7 +34,7 @@ def training_batches(
         epochs, places = np.divmod(step * batch_size + np.arange(batch_size)[share], images.count)
         return np.concatenate([order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs).tolist()])
 
-    return _read(images, tf.data.Dataset.counter(first_step), choose, len(range(batch_size)[share]), labels)
+    return _read(images, tf.data.Dataset.counter(first_step), choose, len(range(batch_size)[share]), conditions or {})
 
 
 def evaluation_batches(
@@ -45,7 +44,7 @@ def evaluation_batches(
     stop = images.count if stop is None else stop
     offsets = np.arange(batch_size)
     firsts = tf.data.Dataset.range(start, stop, batch_size)
-    batches = _read(images, firsts, lambda first: np.minimum(first + offsets[share], stop - 1), len(offsets[share]))
+    batches = _read(images, firsts, lambda first: np.minimum(first + offsets[share], stop - 1), len(offsets[share]), {})
     describe = tf.autograph.experimental.do_not_convert(
         lambda batch, first: (batch[0], first + offsets[share], first + offsets < stop)
     )
@@ -57,15 +56,19 @@ def _read(
     positions: tf.data.Dataset,
     choose: Callable[[int], np.ndarray],
     size: int,
-    labels: np.ndarray | None = None,
+    conditions: Mapping[str, np.ndarray],
 ) -> tf.data.Dataset:
-    def fetch(position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        chosen = choose(int(position))
-        return images.read(chosen), np.full(size, NO_LABEL, np.int32) if labels is None else labels[chosen]
+    dtypes = [images.dtype, *(values.dtype for values in conditions.values())]
+    shapes = [images.shape, *(values.shape[1:] for values in conditions.values())]
 
-    def read(position: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        pixels, numbers = tf.numpy_function(fetch, [position], [tf.uint8, tf.int32])
-        return tf.ensure_shape(pixels, [size, *images.shape]), tf.ensure_shape(numbers, [size])
+    def fetch(position: np.ndarray) -> list[np.ndarray]:
+        chosen = choose(int(position))
+        return [images.read(chosen), *(values[chosen] for values in conditions.values())]
+
+    def read(position: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        fetched = tf.nest.flatten(tf.numpy_function(fetch, [position], dtypes))
+        pixels, *others = (tf.ensure_shape(part, [size, *shape]) for part, shape in zip(fetched, shapes, strict=True))
+        return pixels, dict(zip(conditions, others, strict=True))
 
     # There is nothing to tune, and closing an iterator waits up to a minute for the tuner's thread to wake.
     options = tf.data.Options()

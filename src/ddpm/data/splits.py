@@ -9,22 +9,25 @@ from typing import NamedTuple
 from ddpm.data.source import check_split
 from ddpm.errors import UserError
 
-TRAIN, ALL = "train", "all"
-SPLITS = {"train": TRAIN, "training": TRAIN, "trainval": TRAIN, "test": "test", "testing": "test"}
-SPLITS |= {name: name for name in ("val", "valid", "validation", "eval", "holdout", "heldout")}
+TRAIN, TRAINVAL, ALL = "train", "trainval", "all"
+VALIDATION = {"val", "valid", "validate", "validation"}
+SPLITS = {"training": TRAIN, "testing": "test", "evaluation": "eval", "heldout": "holdout"}
+SPLITS |= {name: name for name in (TRAIN, TRAINVAL, "test", "eval", "holdout", *VALIDATION)}
 # These are words for other things too, so they count only where a neighbour differs in nothing else.
 PAIRED_SPLITS = {"dev": "dev", "tr": TRAIN, "ts": "test"}
 FILLER = "data|dataset|set|split|images?|imgs?"
 ANY_SPLIT = re.compile("|".join(sorted(SPLITS, key=len, reverse=True)))
 SPLIT_WORD = re.compile(f"(?:{FILLER})?({ANY_SPLIT.pattern})(?:{FILLER})?")
-WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
+WORD = re.compile(r"(?i:h[eo]ld[ _-]?out)|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
 # A `test.png` among many photos makes no split.
 LEAST_SHARE_OF_FILES = 0.05
-REMEDY = (
-    "Give the subfolder that you mean, rename it, or read everything with the split 'all' (data.split, or --split)."
-)
+REMEDY = "Give the subfolder that you mean, or rename it. To train on everything, set data.split to 'all'."
 
 Folders = tuple[str, ...]
+
+
+class AmbiguousSplits(UserError):
+    pass
 
 
 class Mention(NamedTuple):
@@ -55,11 +58,11 @@ def select(source: str, split: str, files: Mapping[str, Folders], counted: Colle
     if split == ALL:
         return Selection(dict(files), [], None)
     own = mention(os.path.basename(source))
-    settled = bool(own and own.is_word)
+    settled = bool(own and own.is_word and not own.stem)
     by_folder = _divide_folders(source, collections.Counter(files[path] for path in counted), settled)
     if by_folder:
         placed = {path: by_folder.get(folders, (None, folders)) for path, folders in files.items()}
-    elif not settled and (by_name := _divide_names(counted)):
+    elif by_name := _divide_names(counted):
         placed = {path: (by_name.get(path, TRAIN), folders) for path, folders in files.items()}
     else:
         return Selection(dict(files), [], None)
@@ -68,7 +71,7 @@ def select(source: str, split: str, files: Mapping[str, Folders], counted: Colle
     sizes = collections.Counter(name for path in counted if (name := placed[path][0]))
     if len(strays) > sizes.total():
         inside = os.path.dirname(min(path for path in counted if placed[path][0])) or min(sizes)
-        raise UserError(
+        raise AmbiguousSplits(
             f"'{source}' has splits, as in {inside!r}, but most of its files are in none, such as "
             f"{strays[0]!r}. {REMEDY}"
         )
@@ -79,13 +82,17 @@ def select(source: str, split: str, files: Mapping[str, Folders], counted: Colle
 
 def mention(name: str) -> Mention | None:
     words = list(WORD.finditer(name))
-    found = [(word, SPLITS[match[1]]) for word in words if (match := SPLIT_WORD.fullmatch(word[0].lower()))]
+    found = [
+        (word, SPLITS[match[1]])
+        for word in words
+        if (match := SPLIT_WORD.fullmatch(re.sub("[ _-]", "", word[0].lower())))
+    ]
     is_word = bool(found)
     found = found or [(word, PAIRED_SPLITS[word[0].lower()]) for word in words if word[0].lower() in PAIRED_SPLITS]
     found = found or [(part, SPLITS[part[0]]) for part in ANY_SPLIT.finditer(name.lower())]
     splits = {split for _, split in found}
-    if splits in ({TRAIN, "val"}, {TRAIN, "valid"}):  # the two together, as opposed to a test set
-        splits = {TRAIN}
+    if len(splits) == 2 and splits & VALIDATION:  # as in "train_val" and "val_test"
+        splits = {TRAINVAL} if TRAIN in splits else {max(splits - VALIDATION or splits)}
     if len(splits) != 1:
         return None
     rest = name[: found[0][0].start()] + name[found[-1][0].end() :]
@@ -101,8 +108,11 @@ def _stem(name: str) -> tuple[str, ...]:
 def _clear_mentions(names: Collection[str]) -> dict[str, Mention]:
     """The names that are splits: those that say nothing else, and those that differ from a neighbour only in that."""
     mentions = {name: found for name in names if (found := mention(name))}
-    if any("invalid" in name.lower() for name in names):
+    present = {found.split for found in mentions.values() if found.is_word}
+    if TRAIN not in present and any("invalid" in name.lower() for name in names):
         mentions = {name: found for name, found in mentions.items() if found.split != "valid"}
+    if not present & VALIDATION:  # or else a "trainval" folder holds the validation images too, and stays apart
+        mentions |= {name: found._replace(split=TRAIN) for name, found in mentions.items() if found.split == TRAINVAL}
     splits_by_stem = collections.defaultdict(set)
     for found in mentions.values():
         splits_by_stem[found.stem if found.is_word else found.rest.lower() or ()].add(found.split)
@@ -129,7 +139,8 @@ def _divide_folders(
         names = {
             folders: folders[depth] if len(folders) > depth else "" for folders in sizes if splits[folders] == TRAIN
         }
-        clear = _clear_mentions(set(names.values()) - {""})
+        classes = {folders[depth] for folders in sizes if splits[folders] not in (TRAIN, None) and len(folders) > depth}
+        clear = _clear_mentions(set(names.values()) - classes - {""})  # a name that each split has is a class
         # With no folder for training, all that is not held out is for training.
         others = None if any(found.split == TRAIN for found in clear.values()) else TRAIN
         level = {folders: clear[name].split if name in clear else others for folders, name in names.items()}
@@ -148,22 +159,28 @@ def _refuse_doubt(
 ) -> None:
     """With no training folder beside it, a name may mean held-out images or a class."""
     mentions = {name: found for name in set(names.values()) if (found := mention(name))}
-    held_out = {name for name, found in mentions.items() if found.is_word and found.split != TRAIN}
+    held_out = {name for name, found in mentions.items() if found.is_word and found.split not in (TRAIN, TRAINVAL)}
     if held_out == set(names.values()) or any("invalid" in name.lower() for name in names.values()):
         return
     share = sum(sizes[folders] for folders, name in names.items() if name in held_out) / sum(
         map(sizes.__getitem__, names)
     )
     if doubtful := held_out if share >= 0.5 else held_out - clear.keys():
-        raise UserError(f"In '{source}', {min(doubtful)!r} may be held out from training, or may be a class. {REMEDY}")
+        raise AmbiguousSplits(
+            f"In '{source}', {min(doubtful)!r} may be held out from training, or may be a class. {REMEDY}"
+        )
 
 
 def _divide_names(paths: Collection[str]) -> dict[str, str]:
     """The held-out files' splits, where files are named like train_001.png and test_001.png."""
-    names = {path: os.path.splitext(os.path.basename(path))[0] for path in paths if ANY_SPLIT.search(path.lower())}
-    mentions = {path: found for path, name in names.items() if (found := mention(name)) and found.is_word}
+    names = {path: os.path.splitext(os.path.basename(path))[0] for path in paths}
+    mentions = {
+        path: found for path, name in names.items() if ANY_SPLIT.search(name.lower()) and (found := mention(name))
+    }
+    mentions = {path: found for path, found in mentions.items() if found.is_word}
     paired = any(found.split == TRAIN for found in mentions.values())
-    marked = {path: found.split for path, found in mentions.items() if paired or not found.stem}
+    plain = {(), *(_stem(name) for path, name in names.items() if mentions and path not in mentions)}
+    marked = {path: found.split for path, found in mentions.items() if paired or found.stem in plain}
     held_out = {path: split for path, split in marked.items() if split != TRAIN}
     enough = len(marked) >= max(2, LEAST_SHARE_OF_FILES * len(paths)) and len(held_out) < len(paths)
     return held_out if enough else {}

@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.download import downloader
@@ -54,12 +53,15 @@ def _prepare(builder: Any, root: str) -> None:
     instructions = " ".join((builder.MANUAL_DOWNLOAD_INSTRUCTIONS or "").split()).replace("manual_dir", manual)
     if instructions and not files.names_in(manual):
         raise UserError(f"'{builder.info.full_name}' needs a manual download into {manual}.\n{instructions}")
+    usual_retries, downloader.MAX_RETRIES = downloader.MAX_RETRIES, RETRIES
     try:
-        with contextlib.redirect_stdout(sys.stderr), mock.patch.object(downloader, "MAX_RETRIES", RETRIES):
+        with contextlib.redirect_stdout(sys.stderr):
             builder.download_and_prepare()
     except Exception as error:  # each data set's own code runs here
         remedy = instructions or f"Check the network, or copy a prepared data set to {builder.data_dir}."
         raise UserError(f"Can't prepare '{builder.info.full_name}' ({first_line(error)}).\n{remedy}") from error
+    finally:
+        downloader.MAX_RETRIES = usual_retries
 
 
 class TfdsSource(Source):

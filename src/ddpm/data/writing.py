@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from ddpm.data.labels import Labelled
-from ddpm.errors import UserError
+from ddpm.errors import UserError, option
 from ddpm.io import files, outputs
 
 GAP = 2
@@ -30,7 +30,9 @@ def output_kind(path: str) -> str:
     if suffix in (".png", ".gif", ".npz"):
         return suffix
     if suffix[1:].isalpha() and not files.is_folder(path):
-        raise UserError(f"Can't write '{suffix}' files. Give --out a .png grid, a .gif, an .npz file or a folder.")
+        raise UserError(
+            f"Can't write '{suffix}' files. Give {option.out} a .png grid, a .gif, an .npz file or a folder."
+        )
     return ""
 
 
@@ -131,12 +133,14 @@ def _earlier_images(count: int, folder: str) -> list[str]:
     """The numbered images that ddpm wrote. Anyone else's stay, so none may have a name that `count` new ones need."""
     earlier = []
     for name in filter(NUMBERED.fullmatch, files.names_in(folder)):
-        with files.reading(os.path.join(folder, name)) as file:
+        with files.opened(os.path.join(folder, name)) as file:
             signed = "\0".join(SIGNATURE).encode() in file.read(64)
         if signed:
             earlier.append(name)
         elif int(name.removesuffix(".png")) < count:
-            raise UserError(f"'{folder}' holds {name}, which this version of ddpm did not write. Choose another --out.")
+            raise UserError(
+                f"'{folder}' holds {name}, which this version of ddpm did not write. Choose another {option.out}."
+            )
     return earlier
 
 

@@ -11,10 +11,6 @@ def at(table: np.ndarray, t: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.gather(table.astype(np.float32), t), [-1, 1, 1, 1])
 
 
-def from_pixels(images: tf.Tensor) -> tf.Tensor:
-    return tf.cast(images, tf.float32) / 127.5 - 1
-
-
 def add_noise(schedule: Schedule, x0: tf.Tensor, t: tf.Tensor, eps: tf.Tensor) -> tf.Tensor:
     """A draw from q(x_t | x0) (eq. 4)."""
     return at(schedule.alpha, t) * x0 + at(schedule.sigma, t) * eps

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+from ddpm.errors import option
 from ddpm.evaluation.features import FeatureNetwork, resized_rgb
 from ddpm.formats import torch_files
 from ddpm.io import hub
@@ -22,7 +23,7 @@ class Dinov2(FeatureNetwork):
     name = "dinov2"
 
     def __init__(self) -> None:
-        folder = hub.download(REPOSITORY, [WEIGHTS], "Check the network; --metrics bpd,loss,nearest need none")
+        folder = hub.download(REPOSITORY, [WEIGHTS], f"Check the network; {option.metrics} bpd,loss,nearest need none")
         arrays = torch_files.read(os.path.join(folder, WEIGHTS))
         self.digest = hashlib.sha256(b"".join(arrays[name].tobytes() for name in sorted(arrays))).hexdigest()
         self.width = arrays["layernorm.bias"].size

@@ -6,28 +6,27 @@ from typing import Any
 import numpy as np
 
 from ddpm.config import Config
-from ddpm.config.schema import FEATURE_METRICS
+from ddpm.config.reading import flatten
 from ddpm.data.decoded import ImageSet
 from ddpm.data.writing import grid
-from ddpm.errors import UserError
-from ddpm.evaluation import memorisation, statistics, tfgan
+from ddpm.errors import UserError, option
+from ddpm.evaluation import statistics, tfgan
+from ddpm.evaluation.embedding import Embedder, load_network
 from ddpm.evaluation.likelihood import Likelihood
-from ddpm.evaluation.quality import Quality, load_network
-from ddpm.evaluation.references import labels_of
-from ddpm.evaluation.report import Report, rate_distortion_plot
+from ddpm.evaluation.metrics import METRICS, Evidence, Needs
+from ddpm.evaluation.references import conditions_of
+from ddpm.evaluation.report import Report
 from ddpm.io import files
 from ddpm.io.resumable import Workspace
 from ddpm.io.rows import Rows
 from ddpm.model import DiffusionModel
 from ddpm.sampling.choosing import make_plan
-from ddpm.sampling.executor import stored_samples
-from ddpm.sampling.guidance import Steering, choose_labels
-from ddpm.sampling.plan import Plan
+from ddpm.sampling.executor import Job, stored_samples
+from ddpm.sampling.requests import conditions_for
 from ddpm.system import distribute, progress
 
 SAMPLES_SHOWN = 64
 FEWEST_IMAGES = 4
-FEWEST_FOR_FID = 10_000  # as Heusel et al. 2017 advise
 
 
 class NoFeatureNetwork(UserError):
@@ -45,25 +44,29 @@ class Evaluator:
         validation: ImageSet | None = None,
         validation_in_training: int | None = None,
     ) -> None:
-        self._validation_in_training = validation_in_training
-        self.strategy, self.reference, self.validation = strategy, reference, validation
-        self.settings = settings = config.evaluate
+        self.strategy, self.config, self.settings = strategy, config, config.evaluate
+        self.reference, self.validation, self._validation_in_training = reference, validation, validation_in_training
         self._references = {name: data for name, data in {"": reference, "_validation": validation}.items() if data}
+        self._sets = [data for data in self._references.values() if isinstance(data, ImageSet)]
         self._likelihood: Likelihood | None = None
-        self._check_request(config.data.channels)
-        self.quality = None
-        if set(settings.metrics) & set(FEATURE_METRICS):
+        self._check_request()
+        self.embedder = None
+        if self._needing(Needs.FEATURES):
             try:
-                self.quality = Quality(load_network(settings.features, strategy), strategy, config.sample.batch_size)
+                self.embedder = Embedder(
+                    load_network(self.settings.features, strategy), strategy, config.sample.batch_size
+                )
             except UserError as error:
-                raise NoFeatureNetwork(str(error)) from None
+                raise NoFeatureNetwork(*error.args) from None
             tfgan.metrics()
             if isinstance(reference, str):
-                statistics.read(reference, self.quality.network.name, self.quality.network.width)
+                statistics.read(reference, self.embedder.network.name, self.embedder.network.width)
 
     def evaluate(self, model: DiffusionModel, folder: str | None = None, again: bool = False) -> Report:
         """Results that `folder` holds for the same weights and settings stand, unless `again`. New ones go there."""
-        settings, report = self.settings, self._blank_report(model)
+        names = {*self.settings.metrics, *(["loss"] if self.validation else [])}
+        job = self._job(model) if self._needing(Needs.SAMPLES) else None
+        report = self._blank_report(model, names, job)
         restored = folder is not None and not again and report.restore(folder)
         if distribute.from_all_hosts(self.strategy, restored).all():
             progress.say(f"Already measured: {report.path(str(folder))}")
@@ -73,36 +76,34 @@ class Evaluator:
         if self._training_images_changed(model):
             report.notes.append("The reference is not what this model was trained on: its images have changed since.")
         with Workspace(self.strategy) as space:
-            if report.settings["sampler"]:
-                count = report.settings["num"]
-                steering = Steering(self._labels_to_draw(model, count))
-                samples = stored_samples(space, model, self._plan(model), count, settings.seed, steering)
-                self._score_images(space, report, samples, samples.path.name)
-            self._score_likelihood(space, report, model)
-            self._save(report, folder)
-        return report
+            evidence = Evidence(space, report, self.settings, self._references)
+            if any(Needs.MODEL in METRICS[name].needs for name in names):
+                self._add_model(evidence, model)
+            if job:
+                samples = stored_samples(space, model, job)
+                self._add_samples(evidence, samples, samples.path.name)
+            return self._measure(evidence, names, folder)
 
     def evaluate_images(self, images: ImageSet, count: int, folder: str | None = None) -> Report:
-        if needs_model := {"bpd", "loss"} & set(self.settings.metrics):
-            raise UserError(f"{min(needs_model)} is a property of a model. Give --ckpt instead of --samples.")
+        if needy := self._needing(Needs.MODEL):
+            raise UserError(f"{needy[0]} is a property of a model. Give {option.model} instead of {option.samples}.")
         if count > images.count:
-            raise UserError(f"'{images.name}' has {images.count:,} images, not {count:,}. Lower --num.")
+            raise UserError(f"'{images.name}' has {images.count:,} images, not {count:,}. Lower {option.num}.")
         report = Report(self._describe(count) | {"samples": images.name, "samples_digest": images.digest[:16]})
+        if images.skipped or images.left_out:
+            report.notes.append(f"Not all samples were read: {images.summary()}")
         with Workspace(self.strategy) as space:
-            chosen = images.subset(count)
-            self._score_images(space, report, chosen, chosen.digest)
-            if images.skipped or images.left_out:
-                report.notes.append(f"Not all samples were read: {images.summary()}")
-            self._save(report, folder)
-        return report
+            evidence, chosen = Evidence(space, report, self.settings, self._references), images.subset(count)
+            self._add_samples(evidence, chosen, chosen.digest)
+            return self._measure(evidence, set(self.settings.metrics), folder)
 
     def save_statistics(self, path: str) -> None:
-        if self.quality is None or self.reference is None:
-            raise UserError("Statistics need --reference and a metric that uses features, such as fid.")
+        if self.embedder is None or self.reference is None:
+            raise UserError(f"Statistics need {option.reference} and a metric that uses features, such as fid.")
         with Workspace(self.strategy) as space:
-            found = self.quality.reference_statistics(space, self.reference)
+            found = self.embedder.reference_statistics(space, self.reference)
         if distribute.is_chief(self.strategy):
-            statistics.write(path, found, self.quality.network.name)
+            statistics.write(path, found, self.embedder.network.name)
 
     def _note_leak(self, report: Report) -> None:
         if self.validation and (count := self._validation_in_training) is not None:
@@ -113,37 +114,35 @@ class Evaluator:
                 )
             report.scores["validation_in_training"] = count
 
-    def _save(self, report: Report, folder: str | None) -> None:
-        self._note_leak(report)
-        if folder is not None and distribute.is_chief(self.strategy):
-            report.save(folder)
+    def _needing(self, need: Needs) -> list[str]:
+        return sorted(name for name in self.settings.metrics if need in METRICS[name].needs)
 
-    def _blank_report(self, model: DiffusionModel) -> Report:
-        """With all but the results."""
-        if self.quality is None and "nearest" not in self.settings.metrics:
-            described = self._describe(self._likelihood_images().count)
-        else:
-            plan = self._plan(model)
-            count = self.settings.num if self.quality else min(self.settings.num, SAMPLES_SHOWN)
-            described = self._describe(count) | {
-                "sampler": plan.name,
-                "steps": len(plan),
-                "plan_digest": plan.digest()[:16],
-            }
-            if model.config.model.conditional:
-                described["guidance"] = plan.guidance
+    def _measure(self, evidence: Evidence, names: set[str], folder: str | None) -> Report:
+        for metric in (metric for name, metric in METRICS.items() if name in names):
+            evidence.report.scores.update(metric.measure(evidence))
+        self._note_leak(evidence.report)
+        if folder is not None and distribute.is_chief(self.strategy):
+            evidence.report.save(folder)
+        return evidence.report
+
+    def _blank_report(self, model: DiffusionModel, names: set[str], job: Job | None) -> Report:
+        """It says what is to be measured, and how, but has no results yet."""
+        described = self._describe(job.num if job else self._sets[-1].subset(self.settings.num).count)
+        if job:
+            described |= {"sampler": job.plan.name, "steps": len(job.plan), "plan_digest": job.plan.digest()[:16]}
         if model.config.model.conditional:
-            sets = [data for data in self._references.values() if isinstance(data, ImageSet)]
-            labels = [(data.classes, None if data.labels is None else data.labels.tolist()) for data in sets]
+            described |= {"guidance": job.plan.guidance} if job else {}
+            labels = [(data.classes, None if data.labels is None else data.labels.tolist()) for data in self._sets]
             described["labels_digest"] = hashlib.sha256(repr(labels).encode()).hexdigest()[:16]
-        if "loss" in self.settings.metrics or self.validation:  # these put the loss on another scale
-            described |= model.config.train.model_dump(mode="json", include={"log_sigma", "min_snr"}, exclude_none=True)
-        return Report(
-            described
-            | {"model": model.origin.name, "weights": model.origin.weights, "arithmetic": model.config.model.precision},
-            model.origin.step,
-            model.digest()[:16],
-        )
+        settings = flatten(self.config.model_dump(mode="json", exclude_none=True))
+        for key in (key for name, metric in METRICS.items() if name in names for key in metric.depends_on):
+            described |= {key.partition(".")[2]: settings[key]} if key in settings else {}
+        described |= {
+            "model": model.origin.name,
+            "weights": model.origin.weights,
+            "arithmetic": model.config.model.precision,
+        }
+        return Report(described, model.origin.step, model.digest()[:16])
 
     def _training_images_changed(self, model: DiffusionModel) -> bool:
         real, data, digest = self.reference, model.config.data, model.origin.data_digest
@@ -151,26 +150,25 @@ class Evaluator:
             return False
         return real.name == data.source and real.split in (None, data.split) and not digest.startswith(real.digest)
 
-    def _plan(self, model: DiffusionModel) -> Plan:
+    def _job(self, model: DiffusionModel) -> Job:
+        """Classes are drawn in the reference's proportions, as any difference would count against the model."""
         settings = self.settings
-        return make_plan(model, settings.sampler, settings.steps, settings.grid, settings.guidance)
-
-    def _labels_to_draw(self, model: DiffusionModel, count: int) -> np.ndarray | None:
-        """In the reference's proportions, or else every metric would count the difference against the model."""
-        labels = labels_of(self.reference, model)
-        if labels is None:
-            return choose_labels(model)
-        evenly_spaced = np.sort(labels)[((np.arange(count) + 0.5) * len(labels) / count).astype(int)]
-        return np.random.RandomState(0).permutation(evenly_spaced)
+        count = settings.num if self.embedder else min(settings.num, SAMPLES_SHOWN)
+        conditions = conditions_for(model)
+        for name, values in conditions_of(self.reference, model).items():
+            evenly_spaced = np.sort(values)[((np.arange(count) + 0.5) * len(values) / count).astype(int)]
+            conditions = {**conditions, name: np.random.RandomState(0).permutation(evenly_spaced)}
+        plan = make_plan(model, settings.sampler, settings.steps, settings.grid, settings.guidance)
+        return Job(plan, count, settings.seed, conditions)
 
     def _describe(self, count: int) -> dict[str, Any]:
-        network = self.quality and self.quality.network
+        network = self.embedder and self.embedder.network
         described = {
             **dict.fromkeys(("model", "weights", "sampler", "steps")),
             "num": count,
             "seed": self.settings.seed,
             "metrics": list(self.settings.metrics),
-            "exact": self.settings.exact if "bpd" in self.settings.metrics else None,
+            "exact": None,
             "features": network and network.name,
             "features_digest": network and network.digest[:16],
         }
@@ -183,64 +181,41 @@ class Evaluator:
                     described[f"{name}_digest"] = hashlib.sha256(files.read(data)).hexdigest()[:16]
         return described
 
-    def _check_request(self, channels: int) -> None:
-        metrics = set(self.settings.metrics)
-        if "is" in metrics and self.settings.features == "dinov2":
+    def _check_request(self) -> None:
+        if (needy := self._needing(Needs.LOGITS)) and self.settings.features == "dinov2":
             raise UserError(
-                "IS needs Inception's class scores, which dinov2 doesn't have. Leave it out of the metrics."
+                f"{needy[0].upper()} needs Inception's class scores, which dinov2 lacks. Leave it out of the metrics."
             )
-        needy = metrics - {"is"} - ({"bpd", "loss"} if self.validation else set())
-        if needy and self.reference is None:
-            raise UserError(f"{min(needy)} needs real images to compare with. Give --reference.")
-        if needy - {"fid"} and isinstance(self.reference, str):
-            raise UserError(f"{min(needy - {'fid'})} needs real images, and '{self.reference}' holds only statistics.")
-        if metrics & set(FEATURE_METRICS) and channels not in (1, 3):
-            raise UserError(f"Feature networks take grey or colour images, not {channels} channels. Use bpd or loss.")
-        if metrics & set(FEATURE_METRICS) and self._smallest_set(self.settings.num) < FEWEST_IMAGES:
-            raise UserError(f"Comparing features takes at least {FEWEST_IMAGES} generated and real images.")
+        on_validation = self._needing(Needs.MODEL) if self.validation else []
+        for name in (name for name in self._needing(Needs.REFERENCE) if name not in on_validation):
+            if self.reference is None:
+                raise UserError(f"{name} needs real images to compare with. Give {option.reference}.")
+            if isinstance(self.reference, str) and Needs.REAL_IMAGES in METRICS[name].needs:
+                raise UserError(f"{name} needs real images, and '{self.reference}' holds only statistics.")
+        if self._needing(Needs.FEATURES):
+            if (channels := self.config.data.channels) not in (1, 3):
+                raise UserError(
+                    f"Feature networks take grey or colour images, not {channels} channels. Use bpd or loss."
+                )
+            if min([self.settings.num, *(data.count for data in self._sets)]) < FEWEST_IMAGES:
+                raise UserError(f"Comparing features takes at least {FEWEST_IMAGES} generated and real images.")
 
-    def _smallest_set(self, generated: int) -> int:
-        return min([generated, *(data.count for data in self._references.values() if isinstance(data, ImageSet))])
-
-    def _score_images(self, space: Workspace, report: Report, images: Rows, identity: str) -> None:
+    def _add_samples(self, evidence: Evidence, images: Rows, identity: str) -> None:
         # A set that is given may be sorted by class, unlike a model's samples.
         shown = images.subset(SAMPLES_SHOWN) if isinstance(images, ImageSet) else images
-        first = shown.read(range(min(images.count, SAMPLES_SHOWN)))
-        report.pictures["samples"] = grid(first)
-        if self.quality:
-            generated = self.quality.embed(space, "samples", images, identity)
-            report.scores |= self.quality.score(space, self.settings.metrics, generated, self._references)
-            fewest = self._smallest_set(images.count)
-            if "fid" in self.settings.metrics and fewest < FEWEST_FOR_FID:
-                report.notes.append(
-                    f"FID from {fewest:,} images is biased upward. Compare it only with FID from as many, or use KID."
-                )
-        if "nearest" in self.settings.metrics and isinstance(self.reference, ImageSet):
-            report.pictures["memorisation"], distances = memorisation.nearest(first, self.reference)
-            report.scores |= {"nearest": float(distances.mean()), "nearest_min": float(distances.min())}
+        evidence.shown = shown.read(range(min(images.count, SAMPLES_SHOWN)))
+        evidence.report.pictures["samples"] = grid(evidence.shown)
+        if self.embedder:
+            evidence.embedder = self.embedder
+            evidence.generated = self.embedder.embed(evidence.space, "samples", images, identity)
 
-    def _likelihood_images(self) -> ImageSet:
-        images = self.validation or self.reference
-        assert isinstance(images, ImageSet)
-        return images.subset(self.settings.num)
-
-    def _score_likelihood(self, space: Workspace, report: Report, model: DiffusionModel) -> None:
-        metrics, seed = self.settings.metrics, self.settings.seed
-        if not ({"bpd", "loss"} & set(metrics) or self.validation):
-            return
+    def _add_model(self, evidence: Evidence, model: DiffusionModel) -> None:
         if self._likelihood is None or self._likelihood.model is not model:
             self._likelihood = Likelihood(model)
-        images = self._likelihood_images()
-        labels = labels_of(images, model)
-        report.scores["likelihood_images"] = (
-            f"{images.count} of the {'validation' if self.validation else 'reference'} set"
-        )
-        if labels is None:
+        images = self._sets[-1].subset(self.settings.num)  # the validation set, if there is one
+        conditions = conditions_of(images, model)
+        if not conditions:
             model.check_knows_no_label(f"Give images with its classes' labels, not {images.name}")
-        else:
-            report.scores["likelihood_images"] += ", given their labels"
-        if "loss" in metrics or self.validation:
-            report.scores |= self._likelihood.loss(space, images, seed, labels)
-        if "bpd" in metrics:
-            report.scores |= self._likelihood.bits_per_dim(space, images, seed, self.settings.exact, labels)
-            report.pictures["rate_distortion"] = rate_distortion_plot(report.scores["bpd_by_timestep"])
+        evidence.likelihood, evidence.held_out = self._likelihood, (images, conditions)
+        which = f"{images.count} of the {'validation' if self.validation else 'reference'} set"
+        evidence.report.scores["likelihood_images"] = which + ", given their labels" * bool(conditions)

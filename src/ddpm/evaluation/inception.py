@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from ddpm.errors import UserError, first_line
+from ddpm.errors import UserError, first_line, option
 from ddpm.evaluation.features import FeatureNetwork, resized_rgb
 from ddpm.io import cache, files
 from ddpm.system import progress
@@ -28,7 +28,7 @@ class Inception(FeatureNetwork):
         """`path` is the graph or its archive. Without one it is downloaded, once."""
         path = path or _cached_graph()
         try:
-            with files.reading(path) as file:
+            with files.opened(path) as file:
                 content = file.read() if path.endswith(".pb") else _unpack(file)
             graph = tf.compat.v1.GraphDef.FromString(content)
             imported = tf.compat.v1.wrap_function(
@@ -66,7 +66,7 @@ def _download(path: str) -> None:
     except (OSError, EOFError, http.client.HTTPException, tarfile.TarError) as error:
         raise UserError(
             f"Can't download the Inception graph ({first_line(error)}). Fetch {URL} elsewhere and give the file "
-            "as --features, or use --features dinov2."
+            f"as {option.features}, or use {option.features} dinov2."
         ) from None
 
 

@@ -9,16 +9,16 @@ import scipy.special
 import tensorflow as tf
 
 from ddpm.data.decoded import ImageSet
-from ddpm.data.labels import NO_LABEL
 from ddpm.diffusion.bound import prior_term
-from ddpm.diffusion.process import from_pixels
+from ddpm.diffusion.conditions import Conditions
 from ddpm.diffusion.schedule import Schedule
 from ddpm.errors import NumericalError
 from ddpm.evaluation.mapping import map_images
 from ddpm.evaluation.scores import mean_with_error
 from ddpm.io.resumable import Workspace
 from ddpm.model import DiffusionModel
-from ddpm.system import distribute, memory, randomness
+from ddpm.sampling.executor import noise
+from ddpm.system import distribute
 from ddpm.system.randomness import Purpose
 
 BOUND_CALLS = 24
@@ -26,7 +26,7 @@ LOSS_CALLS = 8
 
 
 def proposal(schedule: Schedule) -> np.ndarray:
-    """The chance of drawing each t > 0, roughly in proportion to its term.
+    """The probability of drawing each t > 0, roughly in proportion to its term.
 
     A term is the fall in log SNR times the network's error in eps, and for images that error fades as noise grows.
     """
@@ -45,35 +45,25 @@ class Likelihood:
         self.model, self.strategy = model, model.distribute_strategy
 
         def on_noised(function: Callable) -> Callable:
-            def call(
-                images: tf.Tensor,
-                examples: tf.Tensor,
-                t: tf.Tensor,
-                labels: tf.Tensor,
-                seed: tf.Tensor,
-                number: tf.Tensor,
-            ) -> Any:
-                keys = randomness.key(seed, Purpose.EVALUATION_NOISE, number, examples)
+            def call(images: Any, examples: Any, t: Any, conditions: Conditions, seed: Any, number: Any) -> tf.Tensor:
+                x0 = distribute.across_cores(self.strategy, model.codec.encode(images))
                 return function(
-                    distribute.across_cores(self.strategy, from_pixels(images)),
-                    t,
-                    randomness.normal(keys, images.shape[1:]),
-                    labels,
+                    x0, t, noise(Purpose.EVALUATION_NOISE, seed, number, examples, x0.shape[1:]), **conditions
                 )
 
             return distribute.on_replicas(self.strategy, call)
 
-        self.bound_step = on_noised(lambda *inputs: tf.stack(model.bound_term(*inputs), axis=1))
-        self.loss_step = on_noised(lambda *inputs: model.training_loss(*inputs)[:, None])
+        self.bound_step = on_noised(lambda *inputs, **told: tf.stack(model.bound_term(*inputs, **told), axis=1))
+        self.loss_step = on_noised(lambda *inputs, **told: model.training_loss(*inputs, **told)[:, None])
 
-    def loss(self, space: Workspace, images: ImageSet, seed: int, labels: np.ndarray | None = None) -> dict[str, Any]:
-        """The training objective, without dropout or flips."""
+    def loss(self, space: Workspace, images: ImageSet, conditions: Conditions, seed: int) -> dict[str, Any]:
+        """The denoising loss, without dropout or flips."""
         times = functools.partial(stratified, self.model.timestep_probabilities, LOSS_CALLS, seed)
-        losses = self._measure(space, "loss", self.loss_step, 1, times, images, labels, seed)
+        losses = self._measure(space, "loss", self.loss_step, 1, times, images, conditions, seed)
         return dict(zip(("loss", "loss_error"), mean_with_error(losses.mean(axis=(1, 2), dtype=float)), strict=True))
 
     def bits_per_dim(
-        self, space: Workspace, images: ImageSet, seed: int, exact: bool, labels: np.ndarray | None = None
+        self, space: Workspace, images: ImageSet, conditions: Conditions, seed: int, exact: bool
     ) -> dict[str, Any]:
         """Eq. 5, summed over every t, or without bias from the decoder's term and a few others for each image."""
         schedule, count = self.model.schedule, images.count
@@ -88,10 +78,10 @@ class Likelihood:
                 else np.append(0, stratified(probabilities, BOUND_CALLS - 1, seed, example))
             )
 
-        measured = self._measure(space, "bound", self.bound_step, 2, times, images, labels, seed)
+        measured = self._measure(space, "bound", self.bound_step, 2, times, images, conditions, seed)
         t = np.stack([times(example) for example in range(count)])
         terms, errors = measured[..., 0], measured[..., 1]
-        prior = np.concatenate([prior_term(schedule, from_pixels(chunk)) for chunk in images.chunks()])
+        prior = np.concatenate([prior_term(schedule, self.model.codec.encode(chunk)) for chunk in images.chunks()])
         bits, error = mean_with_error(prior + (terms * weight[t]).sum(axis=1))
 
         def total_by_t(values: np.ndarray | None) -> np.ndarray:
@@ -122,32 +112,31 @@ class Likelihood:
         outputs: int,
         times: Callable[[int], np.ndarray],
         images: ImageSet,
-        labels: np.ndarray | None,
+        conditions: Conditions,
         seed: int,
     ) -> np.ndarray:
         """[count, calls, outputs]: `step` on each image at each of its `times`."""
         count = images.count
-        labels = np.full(count, NO_LABEL, np.int32) if labels is None else labels
 
         def measure_batch(batch: Any, examples: Any) -> np.ndarray:
             own = np.concatenate(self.strategy.experimental_local_results(examples))
-            own_labels, results = labels[np.minimum(own, count - 1)], []  # the last batch is padded
+            told = {name: values[np.minimum(own, count - 1)] for name, values in conditions.items()}  # with padding
+            results = []
             for number, t in enumerate(np.stack([times(example) for example in own], axis=1).astype(np.int32)):
-                arguments = *distribute.shard(self.strategy, (t, own_labels)), tf.constant(seed), tf.constant(number)
+                arguments = *distribute.shard(self.strategy, (t, told)), tf.constant(seed), tf.constant(number)
                 results.append(distribute.gather(self.strategy, step(batch, examples, *arguments)))
             if not np.isfinite(results).all():
                 raise NumericalError(f"The model's {name} is not finite. Try an earlier checkpoint.")
             return np.stack(results, axis=1)
 
-        most = distribute.inference_batch(distribute.device_kind(self.strategy), self.model.config)
-        memory.check_inference(self.model.config, distribute.device_kind(self.strategy), min(most, count))
+        most, config = self.model.inference_batch(count), self.model.config.model_dump(mode="json", exclude={"sample"})
         compute = functools.partial(map_images, self.strategy, name.title(), measure_batch, images, count, most)
         key = [
             name,
             self.model.digest(),
-            self.model.config.model_dump(mode="json", exclude={"sample"}),
+            config,
             images.digest,
-            labels.tolist(),
+            [values.tolist() for values in conditions.values()],
             seed,
         ]
         rows = space.rows("measurements", key, (count, len(times(0)), outputs), np.float32, compute)

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpm.config import Config
+from ddpm.config import Config, DataConfig
 from ddpm.data.decoded import ImageSet
 from ddpm.data.labels import NO_LABEL, places_by_name, renumbered
 from ddpm.data.opening import Images, is_path, load_images, training_images
 from ddpm.data.pictures import Target
+from ddpm.data.splits import ALL, AmbiguousSplits
+from ddpm.diffusion.conditions import Conditions
 from ddpm.errors import UserError
 from ddpm.evaluation import statistics
 from ddpm.io import files
@@ -25,9 +27,16 @@ class References(NamedTuple):
 
 
 def load_references(
-    config: Config, reference: Images | None = None, validation: Images | None = None, loaded: ImageSet | None = None
+    config: Config,
+    reference: Images | None = None,
+    validation: Images | None = None,
+    loaded: ImageSet | None = None,
+    digest: str | None = None,
 ) -> References:
-    """The given sets in the model's shape; with no `reference`, those of its config. `loaded` is its training set."""
+    """The given sets in the model's shape; with no `reference`, those of its config.
+
+    `loaded` is the run's training set, and `digest` that set's digest when the model was trained.
+    """
     data, target = config.data, Target(config.data.image_size, config.data.channels)
     own_target = target._replace(colour_profiles=data.colour_profiles)
 
@@ -45,7 +54,7 @@ def load_references(
     elif not loaded and data.source and _is_gone(data.source):
         progress.say(f"The run's own images are no longer at {data.source}")
     elif not loaded and data.source:
-        real = described(training_images(data))
+        real = described(_trained_on(data, digest))
 
     held_out = None
     if validation is not None:
@@ -65,8 +74,26 @@ def load_references(
     at_hand = data.source and (
         data.source.startswith("packaged:") or (is_path(data.source) and not _is_gone(data.source))
     )
-    training = training_images(data) if reference is not None and at_hand else real
+    training = _trained_on(data, digest) if reference is not None and at_hand else real
     return References(real, held_out, held_out.count_also_in(training) if isinstance(training, ImageSet) else None)
+
+
+def _trained_on(data: DataConfig, digest: str | None) -> ImageSet:
+    """A stored run may have read a whole folder, held-out images and all. Its digest tells."""
+
+    def whole() -> ImageSet | None:
+        if not (digest and files.is_folder(str(data.source))):
+            return None
+        images = training_images(data.model_copy(update={"split": ALL, "validation": None}))
+        return images if digest.startswith(images.digest) else None
+
+    try:
+        images = training_images(data)
+    except AmbiguousSplits:
+        if found := whole():
+            return found
+        raise
+    return images if not images.left_out or (digest or "").startswith(images.digest) else whole() or images
 
 
 def _statistics_file(reference: Images) -> str | None:
@@ -78,14 +105,14 @@ def _is_gone(source: str) -> bool:
     return is_path(source) and "*" not in source and not files.exists(source)
 
 
-def labels_of(images: ImageSet | str | None, model: DiffusionModel) -> np.ndarray | None:
-    """As the model numbers them, if both have classes."""
+def conditions_of(images: ImageSet | str | None, model: DiffusionModel) -> Conditions:
+    """The images' labels as the model numbers them, if both have classes."""
     if not (model.config.model.conditional and isinstance(images, ImageSet) and images.labels is not None):
-        return None
+        return {}
     classes, data = model.config.model.classes, model.config.data
     # Another set may number the same classes otherwise, so only the run's own can be matched without names.
     own = f"{images.name}/".startswith(tuple(f"{name}/" for name in (data.source, data.validation) if name))
     if own or NO_LABEL not in places_by_name(classes, images.present_classes()):
-        return renumbered(images.labels, images.classes, classes)
+        return {"labels": renumbered(images.labels, images.classes, classes)}
     progress.say(f"The classes of {images.name} are not named as this model's are, so its labels are left aside")
-    return None
+    return {}

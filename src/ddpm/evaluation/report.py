@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpm.data.writing import write_png
+from ddpm.data.writing import viewable, write_png
 from ddpm.io import files
 from ddpm.io.summaries import Summaries
 from ddpm.system import progress
@@ -34,7 +34,7 @@ class Report:
         }
 
     def method(self, *leaving_out: str) -> str:
-        """Equal for reports that can be compared, wherever their data lay."""
+        """A hash of the settings. It is equal for reports that can be compared, even if their data has moved."""
         by_digest = {name for name in self.settings if f"{name}_digest" in self.settings}
         kept = {name: value for name, value in self.settings.items() if name not in {*by_digest, *leaving_out}}
         return hashlib.sha256(json.dumps(kept).encode()).hexdigest()[:8]
@@ -61,7 +61,8 @@ class Report:
     def save(self, folder: str) -> None:
         path = self.path(folder)
         numbers = {name: value for name, value in self.scores.items() if isinstance(value, float)}
-        shown: dict[str, Any] = {f"evaluation/{name}": value for name, value in {**numbers, **self.pictures}.items()}
+        pictures = {name: viewable(picture) for name, picture in self.pictures.items()}
+        shown: dict[str, Any] = {f"evaluation/{name}": value for name, value in {**numbers, **pictures}.items()}
         Summaries(os.path.dirname(path)).write(self.step or 0, shown)
         for name, picture in self.pictures.items():
             write_png(f"{path.removesuffix('.json')}-{name}.png", picture)
@@ -70,14 +71,14 @@ class Report:
 
 
 def table(results: dict[str, Any]) -> str:
-    """`Report.as_dict` for people."""
+    """Lays out `Report.as_dict` for people to read."""
     lines = []
     for name, value in results.items():
         if name.endswith(("_error", "_digest")) or value is None or isinstance(value, dict | list):
             continue
         text = f"{value:.5g}" if isinstance(value, float) else progress.printable(str(value))
         error = results.get(f"{name}_error")
-        lines.append(f"{name:<22}{text}" + (f" +- {error:.2g}" if error else ""))
+        lines.append(f"{name:<23} {text}" + (f" +- {error:.2g}" if error else ""))
     return "\n".join(lines + [f"Note: {note}" for note in results["notes"]])
 
 

@@ -64,11 +64,13 @@ def kernel_distance(real: Vectors, generated: Vectors) -> tuple[float, float | N
     return mean_with_error(np.array(values))
 
 
-def coverage(manifold: Vectors, points: Vectors) -> float:
-    """Kynkäänniemi et al. 2019: the share of `points` within some manifold point's third-neighbour radius.
+def precision_recall(real: Vectors, generated: Vectors) -> tuple[float, float]:
+    """Kynkäänniemi et al. 2019."""
+    return _share_within(real, generated), _share_within(generated, real)
 
-    Precision is `coverage(real, generated)`, and recall the reverse.
-    """
+
+def _share_within(manifold: Vectors, points: Vectors) -> float:
+    """The share of `points` that are nearer to some point of the manifold than its third-nearest neighbour is."""
     radii = []
     for block in manifold.blocks():
         nearest = np.empty((len(block), 0))

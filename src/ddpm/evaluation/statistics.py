@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpm.data.source import damaged
-from ddpm.errors import UserError
+from ddpm.errors import UserError, option
 from ddpm.io import files
 
 
@@ -31,7 +31,7 @@ def is_statistics_file(path: str) -> bool:
     if not path.lower().endswith(".npz") or not files.exists(path) or files.is_folder(path):
         return False
     try:
-        with files.reading(path) as file, zipfile.ZipFile(file) as archive:
+        with files.opened(path) as file, zipfile.ZipFile(file) as archive:
             names = set(archive.namelist())
     except zipfile.BadZipFile as error:
         raise damaged(path, error) from None
@@ -45,12 +45,12 @@ def write(path: str, statistics: Statistics, network: str) -> None:
 
 def read(path: str, network: str, width: int) -> Statistics:
     """Other programs' files don't name their network, so only their width can be checked."""
-    with files.reading(path) as file, np.load(file) as stored:
+    with files.opened(path) as file, np.load(file) as stored:
         statistics = Statistics(stored["mu"].astype(np.float64), stored["sigma"].astype(np.float64))
         made_with = str(stored["features"]) if "features" in stored else network
     if made_with != network or (statistics.mu.shape, statistics.sigma.shape) != ((width,), (width, width)):
         theirs = made_with if made_with != network else f"{statistics.mu.size}-wide"
         raise UserError(
-            f"'{path}' holds statistics of {theirs} features, not of {network}'s {width}. Change --features."
+            f"'{path}' holds statistics of {theirs} features, not of {network}'s {width}. Change {option.features}."
         )
     return statistics

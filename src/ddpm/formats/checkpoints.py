@@ -1,6 +1,8 @@
 """Our checkpoints: a folder of safetensors files and a manifest that is written last. See docs/formats.md."""
 
+import contextlib
 import dataclasses
+import glob
 import json
 import os
 import re
@@ -20,7 +22,6 @@ from ddpm.system import progress
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 FOLDER, SNAPSHOTS = "checkpoints", "snapshots"
-OWN_FILES = (MANIFEST, UNFINISHED, "ema.safetensors", "raw.safetensors", "optimizer.safetensors")
 STEP_FOLDER = re.compile(r"step-(\d+)")
 
 T = TypeVar("T")
@@ -40,8 +41,12 @@ class Checkpoint:
     """Facts about the run that aren't settings."""
     checksums: dict[str, int]
 
+    @property
+    def ends_run(self) -> bool:
+        return self.step >= self.config.train.steps or "stopped_early" in self.notes
+
     def read(self, group: str) -> dict[str, np.ndarray]:
-        """One of "ema", "raw" and "optimizer"."""
+        """One group of variables, such as "ema", "raw" or "optimizer"."""
         name = f"{group}.safetensors"
         if name not in self.checksums:
             raise UserError(f"{self.path} holds no {group} weights, only {', '.join(self.checksums)}.")
@@ -62,10 +67,11 @@ def write(
     path: str, step: int, config: Config, groups: Mapping[str, Mapping[str, Any]], notes: Mapping[str, Any]
 ) -> None:
     """`groups` holds variables by name. Until the manifest is there, the folder counts for nothing."""
-    files.write(os.path.join(path, UNFINISHED), b"")
+    intent = {"crc32": dict.fromkeys(f"{group}.safetensors" for group in groups)}
+    files.write(os.path.join(path, UNFINISHED), json.dumps(intent).encode())  # it names the files as a manifest does
     checksums = {}
     for group, values in groups.items():
-        content = safetensors.numpy.save({name: variable.numpy() for name, variable in values.items()})
+        content = safetensors.numpy.save({name: np.asarray(variable.numpy()) for name, variable in values.items()})
         files.write(os.path.join(path, f"{group}.safetensors"), content)
         checksums[f"{group}.safetensors"] = zlib.crc32(content)
     settings = config.model_dump(mode="json")
@@ -89,7 +95,8 @@ def _model_checksum(settings: Mapping[str, Any]) -> int:
 
 
 def own_files(path: str) -> tuple[str, ...]:
-    return tuple(os.path.join(path, name) for name in OWN_FILES)
+    """Patterns for the files that a checkpoint is read from."""
+    return os.path.join(path, MANIFEST), os.path.join(glob.escape(path), "*.safetensors")
 
 
 def is_checkpoint(path: str) -> bool:
@@ -161,12 +168,17 @@ def is_interrupted(path: str) -> bool:
 
 def delete(path: str) -> None:
     """Remove a checkpoint's own files, and the folder only if nothing else was put in it."""
+    if os.path.islink(path):
+        return  # the user moved it away, to keep it
     # Without its manifest, a half-deleted folder isn't taken for a checkpoint. The mark needs no room on a full disk.
     if is_checkpoint(path):
         files.remove(os.path.join(path, UNFINISHED))
         files.move(os.path.join(path, MANIFEST), os.path.join(path, UNFINISHED))
+    own_names = [MANIFEST, UNFINISHED]
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+        own_names += json.loads(files.read(os.path.join(path, UNFINISHED)))["crc32"]
     for name in sorted(files.names_in(path), key=UNFINISHED.__eq__):
-        if any(name == own or files.is_partial(name, own) for own in OWN_FILES):
+        if any(name == own or files.is_partial(name, own) for own in own_names):
             files.remove(os.path.join(path, name))
     if not files.names_in(path):
         files.remove(path)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ddpm.config import Config, validate
-from ddpm.errors import UserError
+from ddpm.errors import UserError, option
 from ddpm.formats.stored import unsupported
 
 # Settings that we have no counterpart for, with the values under which they change nothing.
@@ -139,7 +139,7 @@ def to_config(source: str, unet: dict[str, Any], scheduler: dict[str, Any], imag
         raise unsupported(source, "norm_num_groups", None, "a number")
     image_size = unet["sample_size"] or image_size
     if image_size is None:
-        raise UserError(f"'{source}' has no sample_size. Give --image_size (image_size= in Python).")
+        raise UserError(f"'{source}' has no sample_size. Give {option.image_size}.")
 
     schedule = translated(scheduler, "beta_schedule", SCHEDULES)
     settings = {

@@ -32,12 +32,14 @@ RENAMES = [
 ]
 # The first release with every setting and weight name that is written here.
 VERSION = {"_diffusers_version": "0.24.0"}
+FILES = ("model_index.json", "scheduler/scheduler_config.json", "unet/config.json", f"unet/{WEIGHT_FILES[0]}")
+SIGNATURE = b'"_exported_by": "ddpm"'
 
 
 def write(folder: str, model: DiffusionModel) -> None:
     _check_expressible(model.config)
     levels = len(model.config.model.multipliers)
-    weights = dict(_convert(name, weight.numpy(), levels) for name, weight in model.unet.named_weights().items())
+    weights = dict(_convert(name, weight.numpy(), levels) for name, weight in model.named_weights().items())
     parts = {"unet": ["diffusers", "UNet2DModel"], "scheduler": ["diffusers", "DDPMScheduler"]}
     settings = {
         "unet/config.json": _unet_settings(model.config),
@@ -52,6 +54,7 @@ def write(folder: str, model: DiffusionModel) -> None:
 def _check_expressible(config: Config) -> None:
     model, diffusion, halvings = config.model, config.diffusion, 2 ** (len(config.model.multipliers) - 1)
     obstacles = {
+        f"your own network ({model.network})": model.network != "unet",
         "model.conditional (DDPMPipeline passes no labels)": model.conditional,
         f"model.block_size {model.block_size}": model.block_size > 1,
         "model.multipliers that don't start with 1": model.level_widths[0] != model.width,
@@ -61,7 +64,7 @@ def _check_expressible(config: Config) -> None:
         f"diffusion.variance '{diffusion.variance}'": diffusion.variance not in VARIANCES.values(),
     }
     if found := [name for name, present in obstacles.items() if present]:
-        raise UserError(f"diffusers can't express {' or '.join(found)}. Use --format ddpm or saved_model.")
+        raise UserError(f"diffusers can't express {' or '.join(found)}. Use the format ddpm or saved_model.")
 
 
 def _theirs(table: dict[Any, str], ours: str) -> Any:

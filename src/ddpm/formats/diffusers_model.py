@@ -37,10 +37,9 @@ PARTS = {
 }
 
 
-def is_pipeline(folder: str) -> bool:
-    return any(
-        files.exists(os.path.join(folder, name)) for name in ("model_index.json", "config.json", "unet", EMA_FOLDER)
-    )
+def find(path: str) -> str | None:
+    names = "model_index.json", "config.json", "unet", EMA_FOLDER
+    return path if any(files.exists(os.path.join(path, name)) for name in names) else None
 
 
 def read(source: str, weights: Weights = "ema", image_size: Any = None, from_hub: bool = False) -> Stored:

@@ -1,14 +1,20 @@
 """From whatever names a model to its config and weights."""
 
+import dataclasses
 import os
 from typing import Any, get_args
 
+from ddpm.config import load_config
 from ddpm.errors import UserError, suggestion
-from ddpm.formats import checkpoints, diffusers_model, tf1
+from ddpm.formats import diffusers_model, native, tf1
 from ddpm.formats.stored import Stored, Weights
 from ddpm.io import files, hub
-from ddpm.model import DiffusionModel, Origin
-from ddpm.system.distribute import Strategy
+from ddpm.model import DiffusionModel
+from ddpm.networks.building import Network
+from ddpm.system import distribute, progress
+
+# Each has `find(path)`, which is true for a path that it reads, and `read(found, weights, image_size)`.
+READERS: list[Any] = [native, tf1, diffusers_model]
 
 
 def read(source: files.PathLike, weights: Weights = "ema", image_size: Any = None) -> Stored:
@@ -16,12 +22,9 @@ def read(source: files.PathLike, weights: Weights = "ema", image_size: Any = Non
     if weights not in get_args(Weights):
         raise UserError(f"There are no '{weights}' weights. {suggestion(str(weights), get_args(Weights))}")
     path = files.normalise(source)
-    if ours := _our_checkpoints(path):
-        return checkpoints.use_newest(ours, lambda found: from_checkpoint(found, weights))
-    if prefix := tf1.find(path):
-        return tf1.read(prefix, weights, image_size)
-    if diffusers_model.is_pipeline(path):
-        return diffusers_model.read(path, weights, image_size)
+    for reader in READERS:
+        if found := reader.find(path):
+            return reader.read(found, weights, image_size)
     if files.exists(os.path.join(path, "saved_model.pb")):
         raise UserError(f"'{path}' is a SavedModel, for tf.saved_model.load. Give the model that it was exported from.")
     if files.exists(path):
@@ -34,35 +37,24 @@ def read(source: files.PathLike, weights: Weights = "ema", image_size: Any = Non
     raise UserError(f"There is no file or folder '{path}'. Give a run folder, a checkpoint or a Hub id.")
 
 
-def from_checkpoint(checkpoint: checkpoints.Checkpoint, weights: Weights) -> Stored:
-    path = files.absolute(checkpoint.path)
-    run, folder = os.path.split(os.path.dirname(path))
-    read_from = checkpoints.own_files(path)
-    origin = (
-        Origin(run, weights, checkpoint.step, run, checkpoint.notes.get("data_digest"), read_from)
-        if folder in (checkpoints.FOLDER, checkpoints.SNAPSHOTS)
-        else Origin(path, checkpoint.notes.get("weights", weights), checkpoint.step, files=read_from)
-    )
-    return Stored(checkpoint.config, checkpoint.read(weights), origin)
-
-
 def is_foreign(path: str) -> bool:
     """Whether another program's model lies there."""
     return bool(tf1.find(path)) or files.exists(os.path.join(path, "model_index.json"))
 
 
-def build(stored: Stored, strategy: Strategy) -> DiffusionModel:
+def build(
+    stored: Stored, strategy: distribute.Strategy, network: Network | None = None, changes: dict[str, Any] | None = None
+) -> DiffusionModel:
+    """`changes` are to its settings. Those that are None are passed over."""
+    config = load_config(stored.config, {key: value for key, value in (changes or {}).items() if value is not None})
     with strategy.scope():
-        model = DiffusionModel(stored.config)
+        model = DiffusionModel(config, network)
     model.assign_weights(stored.weights)
     model.origin = stored.origin
+    if (size := config.data.image_size) != (own_size := stored.config.data.image_size):
+        model.origin = dataclasses.replace(stored.origin, data_digest=None)  # it holds at one size only
+        progress.say(
+            f"This model was trained on {own_size[0]}x{own_size[1]} images. At {size[0]}x{size[1]} it draws "
+            "fragments or textures at that scale, not resized pictures."
+        )
     return model
-
-
-def _our_checkpoints(path: str) -> list[str]:
-    parent, name = os.path.split(path)
-    if checkpoints.is_checkpoint(path):
-        return [path]
-    if name == checkpoints.MANIFEST and files.exists(path):
-        return [parent or "."]
-    return checkpoints.finished(checkpoints.enclosing_run(path) or path)

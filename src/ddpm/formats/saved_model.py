@@ -2,38 +2,40 @@
 
 import json
 import os
+from typing import Any
 
 import tensorflow as tf
 
 from ddpm.io import files
 from ddpm.model import DiffusionModel
-from ddpm.sampling.executor import Row, apply_row, rows
-from ddpm.sampling.guidance import steered
-from ddpm.sampling.plan import Plan
-from ddpm.system import distribute, randomness
+from ddpm.sampling.choosing import make_plan
+from ddpm.sampling.executor import Row, apply_row, noise, rows
+from ddpm.sampling.guidance import guided
 from ddpm.system.randomness import Purpose
 from ddpm.system.runtime import quiet_logging
 
+FILES = ("assets.extra/ddpm.json", "saved_model.pb", "fingerprint.pb", "variables/variables.*")
+SIGNATURE = b'"_exported_by": "ddpm"'
 
-def write(path: str, source: DiffusionModel, plan: Plan) -> None:
-    model = DiffusionModel(source.config)  # outside any strategy, so that its variables are plain ones
-    model.assign_weights({name: weight.numpy() for name, weight in source.unet.named_weights().items()})
-    shape, classes = model.config.data.shape, model.config.model.classes
+
+def write(path: str, source: DiffusionModel, **sampler: Any) -> None:
+    plan, model = make_plan(source, **sampler), source.fresh_copy()  # outside any strategy, so its variables are plain
+    model.assign_weights({name: weight.numpy() for name, weight in source.named_weights().items()})
+    shape, classes = model.codec.shape, model.config.model.classes
     table = Row(*(tf.constant(column) for column in zip(*rows(plan), strict=True)))
-    batch_size = distribute.inference_batch("CPU", model.config, plan.guidance)
+    batch_size = model.inference_batch(1, plan.guidance, "CPU")
 
     def draw_batch(seed: tf.Tensor, examples: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        denoise = steered(model, {"labels": labels} if classes else {}, None if plan.guidance == 1 else plan.guidance)
+        denoise = guided(model, {"labels": labels} if classes else {}, None if plan.guidance == 1 else plan.guidance)
 
         def advance(i: tf.Tensor, x: tf.Tensor, past: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            noise = randomness.normal(randomness.key(seed, Purpose.SAMPLING_NOISE, i, examples), shape)
-            return i + 1, *apply_row(denoise, Row(*(column[i] for column in table)), x, past, noise)
+            fresh = noise(Purpose.SAMPLING_NOISE, seed, i, examples, shape)
+            return i + 1, *apply_row(denoise, Row(*(column[i] for column in table)), x, past, fresh)
 
-        x = randomness.normal(randomness.key(seed, Purpose.STARTING_NOISE, 0, examples), shape)
+        x = noise(Purpose.STARTING_NOISE, seed, 0, examples, shape)
         past = tf.stack([tf.zeros_like(x)] * table.x0_coefficients.shape[1], axis=1)
         x = tf.while_loop(lambda i, *_: i < len(plan), advance, (0, x, past), parallel_iterations=1)[1]
-        x = tf.debugging.check_numerics(x, "The model produced non-finite pixels")
-        return tf.cast(tf.round((tf.clip_by_value(x, -1, 1) + 1) * 127.5), tf.uint8)
+        return model.codec.decode(tf.debugging.check_numerics(x, "The model produced non-finite pixels"))
 
     @tf.function(autograph=False)
     def draw(seed: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
@@ -44,7 +46,9 @@ def write(path: str, source: DiffusionModel, plan: Plan) -> None:
             examples = tf.range(i * batch_size, tf.minimum((i + 1) * batch_size, count))
             return i + 1, batches.write(i, draw_batch(seed, examples, tf.gather(labels, examples)))
 
-        empty = tf.TensorArray(tf.uint8, -(-count // batch_size), element_shape=[None, *shape], infer_shape=False)
+        empty = tf.TensorArray(
+            tf.uint8, -(-count // batch_size), element_shape=[None, *model.config.data.shape], infer_shape=False
+        )
         _, batches = tf.while_loop(lambda i, _: i * batch_size < count, add_batch, (0, empty), parallel_iterations=1)
         return batches.concat()
 
@@ -57,7 +61,7 @@ def write(path: str, source: DiffusionModel, plan: Plan) -> None:
             return draw(seed, tf.identity(labels))
 
     module, seed = tf.Module(), tf.TensorSpec([], tf.int64, "seed")
-    module.weights = list(model.unet.named_weights().values())
+    module.weights = [variable.value for variable in model.network.variables]
     module.sample = tf.function(sample, [seed, tf.TensorSpec([], tf.int32, "num")], autograph=False)
     signatures = {"serving_default": module.sample}
     if classes:
@@ -69,5 +73,5 @@ def write(path: str, source: DiffusionModel, plan: Plan) -> None:
     files.make_folder(path)
     with quiet_logging():
         tf.saved_model.save(module, path, signatures)
-    sampler = {"_exported_by": "ddpm", "sampler": plan.name, "steps": len(plan), "guidance": plan.guidance}
-    files.write(os.path.join(path, "assets.extra", "ddpm.json"), json.dumps(sampler).encode())
+    notes = {"_exported_by": "ddpm", "sampler": plan.name, "steps": len(plan), "guidance": plan.guidance}
+    files.write(os.path.join(path, FILES[0]), json.dumps(notes).encode())

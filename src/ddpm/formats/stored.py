@@ -18,7 +18,7 @@ Weights = Literal["ema", "raw"]
 class Stored:
     config: Config
     weights: dict[str, np.ndarray]
-    """Under the `UNet`'s names."""
+    """Under the names that `DiffusionModel.named_weights` gives."""
     origin: Origin
 
 

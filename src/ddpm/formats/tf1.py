@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ddpm.config import Config, validate
-from ddpm.errors import UserError, first_line
+from ddpm.errors import UserError, first_line, option
 from ddpm.formats.stored import Stored, Weights, read_settings
 from ddpm.io import files
 from ddpm.model import Origin
@@ -70,7 +70,7 @@ def read(prefix: str, weights: Weights, image_size: int | tuple[int, int] | None
     kwargs = read_settings(kwargs_path) if files.exists(kwargs_path) else {}
     image_size = IMAGE_SIZES.get(re.split(r"[_/:]", str(kwargs.get("dataset")))[0], image_size)
     if image_size is None:
-        raise UserError(f"'{prefix}' doesn't say what size its images are. Give --image_size (image_size= in Python).")
+        raise UserError(f"'{prefix}' doesn't say what size its images are. Give {option.image_size}.")
     origin = Origin(prefix, weights, step, files=(f"{files.absolute(prefix)}.*", files.absolute(kwargs_path)))
     return Stored(validate(Config, _settings(arrays, kwargs, image_size)), arrays, origin)
 

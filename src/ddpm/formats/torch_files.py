@@ -33,7 +33,7 @@ def _read_safetensors(path: str) -> dict[str, np.ndarray]:
 
 def _read_pickle(path: str) -> dict[str, np.ndarray]:
     """`torch.save`'s zip, in which several of the paper's models are published. No code in it is run."""
-    with files.reading(path) as file, zipfile.ZipFile(file) as archive:
+    with files.opened(path) as file, zipfile.ZipFile(file) as archive:
         root = archive.namelist()[0].split("/")[0]
 
         class WeightsOnly(pickle.Unpickler):

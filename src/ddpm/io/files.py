@@ -162,14 +162,14 @@ def move(path: str, destination: str) -> None:
 
 
 @contextlib.contextmanager
-def reading(path: str) -> Iterator[IO[bytes]]:
+def opened(path: str, mode: str = "rb") -> Iterator[IO[bytes]]:
     with contextlib.ExitStack() as stack:
         opener = stack.enter_context(_gfile(path)).GFile if is_remote(path) else open
-        yield stack.enter_context(opener(path, "rb"))
+        yield stack.enter_context(opener(path, mode))
 
 
 def read(path: str) -> bytes:
-    with reading(path) as file:
+    with opened(path) as file:
         return file.read()
 
 

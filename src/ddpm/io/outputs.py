@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ddpm.errors import UserError
+from ddpm.errors import UserError, option
 from ddpm.io import files, lease
 
 # Lies in a folder whose files are being exchanged one by one. What is beside it is no result yet.
@@ -20,15 +20,17 @@ def check(path: str, overwrite: bool, replaced: Replaced | None = None) -> None:
     """Refuse an output that can't be written or would replace something. It is a folder if `replaced` is given."""
     folder = replaced is not None
     if not path:
-        raise UserError("The output path is empty. Name a file or folder with --out.")
+        raise UserError(f"The output path is empty. Name a file or folder with {option.out}.")
     if files.exists(path) and files.is_folder(path) != folder:
-        raise UserError(f"'{path}' already exists as a {'file' if folder else 'folder'}. Choose another --out.")
+        raise UserError(f"'{path}' already exists as a {'file' if folder else 'folder'}. Choose another {option.out}.")
     in_use = files.exists(path)
     if replaced:
         replaced(path)
         in_use = any(not name.startswith(".") for name in files.names_in(path)) and not is_unfinished(path)
     if in_use and not overwrite:
-        raise UserError(f"'{path}' already exists. Choose another --out, or add --overwrite to replace it.")
+        raise UserError(
+            f"'{path}' already exists. Choose another {option.out}, or add {option.overwrite} to replace it."
+        )
     files.check_writable(path if folder else os.path.dirname(path))
 
 
@@ -41,7 +43,7 @@ def overlapped(paths: Sequence[str], inputs: Iterable[object], may_hold: bool = 
 
     Inputs that name no file, such as arrays and public data sets, are passed over.
     """
-    for name in (files.normalise(item) for item in inputs if isinstance(item, str | os.PathLike)):
+    for name in (files.normalise(item) for item in inputs if isinstance(item, str | os.PathLike) and item != ""):
         for place, path in itertools.product(_places(name, paths), paths):
             if files.contains(place, path) or (not may_hold and files.contains(path, place)):
                 return name
@@ -67,7 +69,7 @@ def claimed(
         yield
         return
     target = files.resolved(path)
-    refusal = f"Another job is writing '{path}'. Wait for it, or choose another --out."
+    refusal = f"Another job is writing '{path}'. Wait for it, or choose another {option.out}."
     with lease.held(_hidden(target, ".lock", replaced is not None), refusal):
         _clear_up(target, replaced is not None)
         check(path, overwrite, replaced)  # another job may have finished since

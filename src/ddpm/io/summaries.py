@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from ddpm.data.writing import viewable
 from ddpm.errors import first_line
 from ddpm.system import progress
 from ddpm.system.runtime import on_this_machine
@@ -19,7 +18,7 @@ class Summaries:
         self._folder, self._writer = folder, None
 
     def write(self, step: int, values: Mapping[str, float | np.ndarray]) -> None:
-        """Numbers as scalars, and uint8 HWC arrays as images."""
+        """Numbers as scalars, and uint8 HWC arrays of one or three channels as images."""
         try:
             with on_this_machine():
                 writer = self._writer or tf.summary.create_file_writer(
@@ -29,7 +28,7 @@ class Summaries:
                 with writer.as_default(step):
                     for name, value in values.items():
                         if isinstance(value, np.ndarray):
-                            tf.summary.image(name, viewable(value)[None])
+                            tf.summary.image(name, value[None])
                         else:
                             tf.summary.scalar(name, value)
                 writer.flush()

@@ -1,23 +1,19 @@
 """The UNet's building blocks."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from ddpm.config import ModelConfig
-from ddpm.networks import inference as derived
-from ddpm.networks.kernels.group_norm import GroupNorm
-from ddpm.networks.layers import NEAR_ZERO, Conv, Dense, Layer
+from ddpm.networks.layers import NEAR_ZERO, Conv, Dense, GroupNorm, Layer, silu
 from ddpm.system import randomness
-from ddpm.system.private_tensorflow import silu
 
 CLASS_VECTORS, EMBEDDING_BIAS = "labels.embedding", "time.dense2.bias"
 
 
 class TimeEmbedding(Layer):
-    """Sinusoids of t through two dense layers, plus the class's vector, then the SiLU that every block would apply."""
+    """Passes sinusoids of t through two dense layers, adds the class's vector, and applies the blocks' SiLU once."""
 
     def __init__(self, name: str, config: ModelConfig, seed: int) -> None:
         super().__init__(name)
@@ -44,6 +40,7 @@ class Attention(Layer):
     def __init__(self, name: str, channels: int, config: ModelConfig, seed: int) -> None:
         super().__init__(name)
         self.head_channels = config.head_channels or channels
+        self.heads = channels // self.head_channels
         self.norm = GroupNorm(f"{name}.norm", channels, config.norm_groups, config.norm_epsilon, silu=False)
         self.query = Dense(f"{name}.query", channels, channels, seed)
         self.key = Dense(f"{name}.key", channels, channels, seed)
@@ -51,35 +48,18 @@ class Attention(Layer):
         self.project = Dense(f"{name}.project", channels, channels, seed, NEAR_ZERO)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        _, height, width, channels = x.shape
-        h = self.norm(x)
-        kept = derived.active()
-        if kept is not None and self.head_channels == channels and x.dtype == tf.float32:
-            return x + self._attend_merged(h, kept)
-        by_head = [-1, height * width, channels // self.head_channels, self.head_channels]
+        return x + self.attend(self.norm(x))
+
+    def attend(self, h: tf.Tensor) -> tf.Tensor:
+        _, height, width, channels = h.shape
+        by_head = [-1, height * width, self.heads, self.head_channels]
         query, key, value = (
             tf.transpose(tf.reshape(layer(h), by_head), [0, 2, 1, 3]) for layer in (self.query, self.key, self.value)
         )
         scores = tf.matmul(query * self.head_channels**-0.5, key, transpose_b=True)
-        weights = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32)), x.dtype)
+        weights = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32)), h.dtype)
         attended = tf.transpose(tf.matmul(weights, value), [0, 2, 1, 3])
-        return x + self.project(tf.reshape(attended, [-1, height, width, channels]))
-
-    def _attend_merged(self, h: tf.Tensor, kept: derived.DerivedWeights) -> tf.Tensor:
-        """With one head, query and key are one matrix, as are value and projection: half the dense work.
-
-        The key's bias shifts all of a query's scores alike, and the weights on the value's bias sum to one.
-        """
-
-        def merged(name: str, first: Dense, second: Callable[[], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
-            both = kept.get(f"{self.name}.{name}", lambda: tf.concat([first.kernel, first.bias[None]], 0) @ second())
-            return tf.nn.bias_add(tf.reshape(x, [-1, x.shape[-1]]) @ both[:-1], both[-1])
-
-        tokens = tf.reshape(h, [-1, h.shape[1] * h.shape[2], h.shape[3]])
-        query = merged("scores", self.query, lambda: tf.transpose(self.key.kernel) * self.head_channels**-0.5, tokens)
-        weights = tf.nn.softmax(tf.matmul(tf.reshape(query, tf.shape(tokens)), tokens, transpose_b=True))
-        output = merged("output", self.value, lambda: tf.convert_to_tensor(self.project.kernel), weights @ tokens)
-        return tf.reshape(output + self.project.bias, tf.shape(h))
+        return self.project(tf.reshape(attended, [-1, height, width, channels]))
 
 
 class Block(Layer):
@@ -102,8 +82,8 @@ class Block(Layer):
         return (tf.recompute_grad(forward) if self.recompute and in_training else forward)(x, embedding)
 
     def _forward(self, x: tf.Tensor, embedding: tf.Tensor, dropout_key: tf.Tensor | None) -> tf.Tensor:
-        h = self.conv1(self.norm1(x), add_bias=False)
-        h = self.norm2(h, shift=self.time(embedding) + self.conv1.bias)
+        h = self.conv1.convolve(self.norm1(x))
+        h = self.norm2(h, shift=self.time(embedding) + self.conv1.bias)  # both are added to h
         if dropout_key is not None and self.dropout:
             h = randomness.dropout(h, self.dropout, dropout_key, self.name)
         x = self.conv2(h) + (x if self.shortcut is None else self.shortcut(x))

@@ -1,51 +1,92 @@
-"""Tensors that depend only on weights, computed once for a stretch of inference instead of at every call."""
+"""A copy of the UNet for sampling on a CPU, in which all that depends only on the weights is computed beforehand."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from typing import Any
 
+import keras
 import tensorflow as tf
 
-_active: contextvars.ContextVar["DerivedWeights | None"] = contextvars.ContextVar("derived_weights", default=None)
+from ddpm.networks.blocks import Attention
+from ddpm.networks.kernels import upsampling, winograd
+from ddpm.networks.layers import Conv, Dense, Layer, Upsample
+from ddpm.networks.unet import UNet
 
 
-class DerivedWeights:
-    """Graphs traced inside `in_use` read its variables. Call `refresh` whenever the weights may have changed."""
+class Derived:
+    """A function of the weights. It takes no memory until a graph first reads it."""
 
-    def __init__(self) -> None:
-        self._entries: dict[str, tuple[tf.Variable, Callable[[], tf.Tensor]]] = {}
-        self._held = False
+    def __init__(self, compute: Callable[[], tf.Tensor]) -> None:
+        self.compute, self.shape = compute, None
+        self.variable = tf.Variable([], trainable=False, shape=tf.TensorShape(None))
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        token = _active.set(self)
-        try:
-            yield
-        finally:
-            _active.reset(token)
+    def read(self) -> tf.Tensor:
+        if self.shape is None:
+            with tf.init_scope():
+                value = self.compute()
+                self.variable.assign(value)
+            self.shape = value.shape
+        return tf.ensure_shape(self.variable, self.shape)
 
-    def get(self, name: str, compute: Callable[[], tf.Tensor]) -> tf.Tensor:
-        if name not in self._entries:
-            # Another thread is outside the trace, which would otherwise run twice and allow no new variable later.
-            with ThreadPoolExecutor(1) as outside:
-                self._entries[name] = outside.submit(lambda: tf.Variable(compute(), trainable=False)).result(), compute
-        return tf.convert_to_tensor(self._entries[name][0])
+
+class Precomputed:
+    """`network` shares the original's weights. Call `refresh` whenever those may have changed."""
+
+    def __init__(self, original: keras.Model) -> None:
+        self.derived: list[Derived] = []
+        self.network = self._faster(original)
 
     def refresh(self) -> None:
-        for variable, compute in () if self._held else self._entries.values():
-            variable.assign(compute())
+        for derived in self.derived:
+            if derived.shape is not None:
+                derived.variable.assign(derived.compute())
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """A promise that the weights stay as they are, so that only one refresh is needed."""
-        self.refresh()
-        self._held = True
-        try:
-            yield
-        finally:
-            self._held = False
+    def _derive(self, compute: Callable[[], tf.Tensor]) -> Callable[[], tf.Tensor]:
+        self.derived.append(Derived(compute))
+        return self.derived[-1].read
 
+    def _faster(self, layer: Any) -> Any:
+        """A shallow copy of one of our layers, with one step replaced and likewise for the layers in it."""
+        if isinstance(layer, list):
+            return list(map(self._faster, layer))
+        if not isinstance(layer, Layer | UNet):
+            return layer
+        copy: Any = object.__new__(type(layer))
+        parts = {name: self._faster(part) for name, part in vars(layer).items() if not name.startswith("_")}
+        vars(copy).update(vars(layer) | parts | self._replacements(layer))
+        return copy
 
-def active() -> DerivedWeights | None:
-    return _active.get()
+    def _replacements(self, layer: keras.Layer) -> dict[str, Callable]:
+        if isinstance(layer, Conv):
+            transformed = self._derive(lambda: winograd.transform_kernel(layer.kernel))
+            return {"convolve": lambda x: winograd.fastest_convolution(x, layer.kernel, transformed)}
+        if isinstance(layer, Upsample):
+            summed = self._derive(lambda: upsampling.summed_kernel(layer.kernel))
+            return {"convolve": lambda x: upsampling.double_and_convolve(x, summed())}
+        if isinstance(layer, Attention) and layer.heads == 1:
+            return {"attend": self._merged_attention(layer)}
+        return {}
+
+    def _merged_attention(self, layer: Attention) -> Callable[[tf.Tensor], tf.Tensor]:
+        """With one head, query and key are one matrix, as are value and projection, which halves the dense work.
+
+        The key's bias shifts all of a query's scores alike, and the weights on the value's bias sum to one.
+        """
+
+        def with_bias(dense: Dense) -> tf.Tensor:
+            return tf.concat([dense.kernel, dense.bias[None]], 0)
+
+        def affine(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(tf.nn.bias_add(tf.reshape(x, [-1, x.shape[-1]]) @ matrix[:-1], matrix[-1]), tf.shape(x))
+
+        scale = layer.head_channels**-0.5
+        to_query = self._derive(lambda: with_bias(layer.query) @ (tf.transpose(layer.key.kernel) * scale))
+        to_output = self._derive(lambda: with_bias(layer.value) @ tf.convert_to_tensor(layer.project.kernel))
+
+        def attend(h: tf.Tensor) -> tf.Tensor:
+            if h.dtype != tf.float32:
+                return layer.attend(h)
+            tokens = tf.reshape(h, [-1, h.shape[1] * h.shape[2], h.shape[3]])
+            weights = tf.nn.softmax(tf.matmul(affine(tokens, to_query()), tokens, transpose_b=True))
+            return tf.reshape(affine(weights @ tokens, to_output()) + layer.project.bias, tf.shape(h))
+
+        return attend

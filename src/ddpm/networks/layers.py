@@ -1,4 +1,4 @@
-"""Dense and convolution layers with the paper's initialisation.
+"""Dense, convolution and normalisation layers with the paper's initialisation.
 
 A layer makes its weights when constructed and gives them their full stored names, so a model is never
 unbuilt and a checkpoint does not depend on how the Python objects nest.
@@ -7,11 +7,10 @@ unbuilt and a checkpoint does not depend on how the Python objects nest.
 import zlib
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from ddpm.networks import inference as derived
-from ddpm.networks.kernels import winograd
+from ddpm.networks.kernels import upsampling, winograd
+from ddpm.networks.kernels.group_norm import group_norm
 
 # The variance scale of a branch's last layer, so that the branch starts by adding nothing.
 NEAR_ZERO = 1e-10
@@ -56,15 +55,11 @@ class Dense(_Affine):
 class Conv(_Affine):
     window = (3, 3)
 
-    def call(self, x: tf.Tensor, add_bias: bool = True) -> tf.Tensor:
-        kept = derived.active()
-        if not winograd.pays_off(x, self.kernel, kernel_is_transformed=kept is not None):
-            y = tf.nn.conv2d(x, self._kernel_like(x), 1, "SAME")
-        elif kept is None:
-            y = winograd.convolve(x, self._kernel_like(x))
-        else:
-            y = winograd.convolve_transformed(x, kept.get(self.name, lambda: winograd.transform_kernel(self.kernel)))
-        return self._add_bias(y) if add_bias else y
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return self._add_bias(self.convolve(x))
+
+    def convolve(self, x: tf.Tensor) -> tf.Tensor:
+        return winograd.fastest_convolution(x, self.kernel)
 
 
 class Downsample(_Affine):
@@ -80,22 +75,31 @@ class Downsample(_Affine):
 
 
 class Upsample(_Affine):
-    """Nearest-neighbour doubling and a 3x3 convolution, done as one transposed 4x4 convolution.
-
-    Taps that fall on copies of one pixel are summed first, which leaves 4/9 of the work. It also avoids the
-    resize operation, whose gradient XLA can't compile.
-    """
+    """Nearest-neighbour doubling, then a 3x3 convolution."""
 
     window = (3, 3)
-    _SUMMED_TAPS = np.array([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], np.float32)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        _, height, width, channels = x.shape
-        kept = derived.active()
-        kernel = self._summed_kernel() if kept is None else kept.get(self.name, self._summed_kernel)
-        shape = [tf.shape(x)[0], 2 * height, 2 * width, channels]
-        return self._add_bias(tf.nn.conv2d_transpose(x, tf.cast(kernel, x.dtype), shape, 2, "SAME"))
+        return self._add_bias(self.convolve(x))
 
-    def _summed_kernel(self) -> tf.Tensor:
-        kernel = tf.matmul(np.kron(self._SUMMED_TAPS, self._SUMMED_TAPS), tf.reshape(self.kernel, [9, -1]))
-        return tf.transpose(tf.reshape(kernel, [4, 4, *self.kernel.shape[2:]]), [0, 1, 3, 2])
+    def convolve(self, x: tf.Tensor) -> tf.Tensor:
+        return upsampling.double_and_convolve(x, upsampling.summed_kernel(self.kernel))
+
+
+class GroupNorm(Layer):
+    """Group normalisation of `x + shift`, followed by SiLU unless that is turned off."""
+
+    def __init__(self, name: str, channels: int, groups: int, epsilon: float, silu: bool = True) -> None:
+        super().__init__(name)
+        self.groups, self.epsilon, self.silu = groups, epsilon, silu
+        self.scale = self.add_weight((channels,), "ones", name=f"{name}.scale")
+        self.bias = self.add_weight((channels,), "zeros", name=f"{name}.bias")
+
+    def call(self, x: tf.Tensor, shift: tf.Tensor | None = None) -> tf.Tensor:
+        shift = tf.zeros([tf.shape(x)[0], x.shape[-1]]) if shift is None else shift
+        return group_norm(x, shift, self.scale, self.bias, self.groups, self.epsilon, self.silu)
+
+
+def silu(x: tf.Tensor) -> tf.Tensor:
+    """`tf.nn.silu` has a custom gradient, which keeps its graph from being freed."""
+    return x * tf.sigmoid(x)

@@ -1,16 +1,22 @@
 """The network of Ho et al. 2020, appendix B."""
 
+import math
+
 import keras
+import numpy as np
 import tensorflow as tf
 
-from ddpm.config import ModelConfig
-from ddpm.networks.blocks import Block, TimeEmbedding
-from ddpm.networks.kernels.group_norm import GroupNorm
-from ddpm.networks.layers import NEAR_ZERO, Conv, Downsample, Upsample
+from ddpm.config import Config, ModelConfig
+from ddpm.networks.blocks import CLASS_VECTORS, EMBEDDING_BIAS, Block, TimeEmbedding
+from ddpm.networks.layers import NEAR_ZERO, Conv, Downsample, GroupNorm, Upsample
+from ddpm.system.memory import FLOAT_BYTES, Footprint
 
 
 class UNet(keras.Model):
     """Maps float32 NHWC images of any size and timesteps [B] to `out_channels` values a pixel."""
+
+    names_its_weights = True
+    outer_layers = ("conv_in", "conv_out")
 
     def __init__(self, config: ModelConfig, in_channels: int, out_channels: int, seed: int = 0) -> None:
         super().__init__(name="unet", dtype="float32")
@@ -81,6 +87,38 @@ class UNet(keras.Model):
     def named_weights(self) -> dict[str, tf.Variable]:
         """Every weight under the name that checkpoints store."""
         return {weight.name: weight.value for weight in self.weights}
+
+    def with_other_classes(
+        self, weights: dict[str, np.ndarray], places: np.ndarray, knows_no_label: bool
+    ) -> dict[str, np.ndarray]:
+        """Adapts another UNet's weights, in which this one's classes have the numbers `places`, or -1 if new."""
+        if CLASS_VECTORS not in weights:
+            return weights
+        weights = dict(weights)
+        vectors = weights.pop(CLASS_VECTORS).copy()
+        if not knows_no_label:
+            vectors[0] = vectors[1:].mean(axis=0)
+        if self.embed_time.labels is None:
+            return weights | {EMBEDDING_BIAS: weights[EMBEDDING_BIAS] + vectors[0]}  # the two are always added together
+        return weights | {CLASS_VECTORS: vectors[np.append(-1, places) + 1]}
+
+
+def make(config: Config, shape: tuple[int, int, int], out_channels: int) -> UNet:
+    return UNet(config.model, shape[-1], out_channels, config.seed)
+
+
+def footprint(config: Config) -> Footprint:
+    model, widths = config.model, config.model.level_widths
+    # Each block has two square 3x3 kernels on the way up and in the middle, and at least one on the way down.
+    weights = 9 * (sum((3 * model.blocks + 2) * width**2 for width in widths) + 4 * widths[-1] ** 2)
+    pixels = [math.prod(config.data.image_size) // model.block_size**2 // 4**level for level in range(len(widths))]
+    values = sum(count * width for count, width in zip(pixels, widths, strict=True))
+    attention = max(pixels[level] for level in (*model.attention_levels, -1)) ** 2
+    # In training a block keeps its input and, unless it is recomputed, that of each convolution and normalisation.
+    kept = (2 * model.blocks + 1) * (1 if model.recompute else 4)
+    size = FLOAT_BYTES if model.precision == "float32" else FLOAT_BYTES // 2
+    training, inference = max(kept * values, 2 * attention), max((model.blocks + 1) * values, attention)
+    return Footprint(weights, size * training, size * inference, model.width)
 
 
 def _cropped_like(x: tf.Tensor, skip: tf.Tensor) -> tf.Tensor:

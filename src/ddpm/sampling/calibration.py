@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from ddpm.io import outputs
 from ddpm.model import DiffusionModel
+from ddpm.sampling import plan_files
 from ddpm.sampling.adams import adams
 from ddpm.sampling.choosing import kept_in_range, make_plan
-from ddpm.sampling.executor import executor_for, run_from
+from ddpm.sampling.executor import Job, noise, solve
 from ddpm.sampling.grids import make_grid
-from ddpm.sampling.guidance import Steering, choose_labels
 from ddpm.sampling.plan import Plan
+from ddpm.sampling.requests import conditions_for
 from ddpm.sampling.trajectories import Trajectories
-from ddpm.system import progress, randomness
+from ddpm.system import distribute, progress, randomness
 
 TEACHER_CALLS = 48
 # Large images each hold more evidence, and cost more.
@@ -37,32 +39,30 @@ def calibrate(
     model: DiffusionModel, steps: int, seed: int, guidance: float | None = None
 ) -> tuple[Plan, dict[str, Any]]:
     """The plan, and its error beside the default sampler's on noises that took no part in the fit."""
-    shape, schedule = model.config.data.shape, model.schedule
+    shape, schedule = model.codec.shape, model.schedule
     count = int(np.clip(FITTING_VALUES // math.prod(shape), FEWEST_NOISES, MOST_NOISES))
-    keys = randomness.key(seed, randomness.Purpose.CALIBRATION, 0, np.arange(count + count * 2 // 3))
-    fitting, held_out = np.split(randomness.normal(keys, shape).numpy(), [count])
+    noises = noise(randomness.Purpose.CALIBRATION, seed, 0, np.arange(count + count * 2 // 3), shape)
+    fitting, held_out = np.split(noises.numpy(), [count])
     default = make_plan(model, "adams", steps, "logistic", guidance)
-    steering = Steering(choose_labels(model))
     times = make_grid("logistic", schedule, min(max(TEACHER_CALLS, 3 * steps), schedule.timesteps))
     teacher = adams(schedule, times)
 
     def guided(plan: Plan) -> Plan:
         return kept_in_range(model, dataclasses.replace(plan, guidance=default.guidance))
 
-    def run(plan: Plan, noise: np.ndarray) -> np.ndarray:
-        return run_from(model, guided(plan), noise, seed, steering)
+    def run(plan: Plan, x: np.ndarray, same_weights: bool = True) -> np.ndarray:
+        return solve(model, Job(guided(plan), len(x), seed, conditions_for(model), x), same_weights)
 
     def denoise(x: np.ndarray, t: int) -> np.ndarray:
         bar.update()
         return run(Plan("x0", np.array([t]), np.zeros(1), np.ones((1, 1)), np.zeros(1)), x)
 
-    bar = progress.bar("Calibrating", len(teacher) + SEARCH_CALLS, "call", leave=False)
-    with bar, executor_for(model).derived.held():
+    converged = run(teacher, held_out, same_weights=False)
+    with progress.bar("Calibrating", len(teacher) + SEARCH_CALLS, "call", leave=False) as bar:
         paths = _record(model, teacher, denoise, fitting)
         rough = _search_times(Fitter(paths, paths.stand_in), [default.t], (0.4, 0.4, 0.2, 0.2, 0.1))
         fitter = Fitter(paths, lambda x, t: paths.to_spectra(denoise(paths.to_pixels(x), t)), SEARCH_CALLS)
         plan, _ = fitter.fit(_search_times(fitter, [default.t, rough], (0.2, 0.2, 0.1, 0.1, 0.05)))
-    converged = run(teacher, held_out)
     errors = {
         name: sampling_error(run(p, held_out), converged) for name, p in (("error", plan), ("default_error", default))
     }
@@ -85,10 +85,10 @@ class Fitter:
         self._recent: dict[tuple[int, ...], np.ndarray] = {}
 
     def fit(self, times: np.ndarray) -> tuple[Plan, float]:
-        """Row by row, the least-squares mix of x and all earlier x0 that lands on the converged paths; and its error.
+        """Fits each row as the least-squares mix of x and all earlier x0 that lands on the converged paths.
 
-        Each row is fitted to where the earlier rows really led, so it also undoes their mistakes. Each frequency
-        counts by its effect on the final image.
+        Returns the plan and its error. Each row is fitted to where the earlier rows really led, so it also undoes
+        their mistakes. Each frequency counts by its effect on the final image.
         """
         paths, count, steps = self.paths, len(times), times.tolist()
         terms = np.empty((count + 1, *paths.noise.shape), np.float32)  # x, then the x0 of each call
@@ -125,3 +125,14 @@ def _search_times(fitter: Fitter, starts: list[np.ndarray], reaches: tuple[float
                 times, best = moved, error
                 break
     return times
+
+
+def save(
+    model: DiffusionModel, path: str, steps: int, seed: int, guidance: float | None, overwrite: bool
+) -> dict[str, Any]:
+    chief = distribute.is_chief(model.distribute_strategy)
+    with outputs.claimed(path, overwrite, model.sources(), writes=chief):
+        plan, report = calibrate(model, steps, seed, guidance)
+        if chief:
+            plan_files.write(path, plan, model, report)
+    return report

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ddpm.config import SampleConfig, load_config
 from ddpm.config.schema import GridName
 from ddpm.diffusion.schedule import Schedule
-from ddpm.errors import UserError
+from ddpm.errors import UserError, option
 from ddpm.io import files
 from ddpm.model import DiffusionModel
 from ddpm.sampling import plan_files, solvers
@@ -20,10 +20,10 @@ class Sampler(NamedTuple):
     solve: Callable[..., Plan]
     grid: GridName
     steps: int | None
-    """By default; None is all T."""
+    """The default number of calls. None means all T."""
     options: tuple[Any, ...] = ()
     as_in_paper: bool = False
-    """Start at T and clip. The others start as high as is sound, and clip only outliers."""
+    """Start at T and clip. The other samplers start no higher than `grids.MAX_SIGMA`, and clip only outliers."""
     calls_a_time: int = 1
 
 
@@ -48,9 +48,9 @@ def make_plan(
     guidance: float | None = None,
     start: int | None = None,
 ) -> Plan:
-    """What isn't given comes from the model's config, if that is about the same sampler, else from the sampler.
+    """An option that isn't given comes from the model's config if that names the same sampler, else from `SAMPLERS`.
 
-    With `start`, the plan takes over from a true x at its first time, which is `start` or as high as is sound.
+    With `start`, the plan begins from a noised image at that timestep, or at the highest one that it can handle.
     """
     own = model.config.sample
     name = own.sampler if sampler is None else files.normalise(sampler)
@@ -63,9 +63,13 @@ def make_plan(
         raise UserError(f"'{name}' was fitted to start from pure noise. Name a sampler, such as adams.")
     plan = plan_files.read(name, model)
     if checked.grid or checked.steps not in (None, len(plan)):
-        raise UserError(f"'{name}' has its own {len(plan)} steps. Leave out --steps and --grid, or calibrate again.")
+        raise UserError(
+            f"'{name}' has its own {len(plan)} steps. Leave out {option.steps} and {option.grid}, or calibrate again."
+        )
     if guidance not in (None, plan.guidance):
-        raise UserError(f"'{name}' was fitted at guidance {plan.guidance:g}. Leave out --guidance, or calibrate again.")
+        raise UserError(
+            f"'{name}' was fitted at guidance {plan.guidance:g}. Leave out {option.guidance}, or calibrate again."
+        )
     return plan
 
 

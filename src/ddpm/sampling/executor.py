@@ -1,26 +1,42 @@
 """Runs any `Plan` on the model's replicas. One row is compiled; the host steps through the table."""
 
-import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
 
-from ddpm.errors import NumericalError
+from ddpm.diffusion.conditions import Conditions
 from ddpm.io.resumable import Workspace
 from ddpm.io.rows import Rows
-from ddpm.model import DiffusionModel
-from ddpm.networks.inference import DerivedWeights
-from ddpm.sampling.guidance import Denoiser, Steering, steered
+from ddpm.model import DiffusionModel, check_finite
+from ddpm.networks.inference import Precomputed
+from ddpm.sampling.guidance import Denoiser, guided, keeping
 from ddpm.sampling.plan import Plan
-from ddpm.system import distribute, memory, progress, randomness
+from ddpm.system import distribute, progress, randomness
 from ddpm.system.randomness import Purpose
 
 # Tables are padded to a multiple of this many past calls, so that nearly all share one trace.
 HISTORY_BLOCK = 16
-UNSTEERED = Steering()
+
+
+class Job(NamedTuple):
+    """All that decides a set of samples. Sample i takes entry i of each array, which is repeated if it is short."""
+
+    plan: Plan
+    num: int
+    seed: int = 0
+    conditions: Conditions = {}  # noqa: RUF012
+    start: np.ndarray | None = None
+    """x at the plan's first time, in place of fresh noise."""
+    known: np.ndarray | None = None
+    """Float32 NHWC images, NaN wherever the model is free to paint."""
+    shared_rows: int | None = None
+    """If set, all samples take sample 0's starting noise, and its noise in this many rows."""
+    noise_numbers: np.ndarray | None = None
+    """If set, these stand for the samples' own numbers in choosing their noise."""
 
 
 class Row(NamedTuple):
@@ -60,66 +76,53 @@ def apply_row(denoise: Denoiser, row: Row, x: tf.Tensor, past: tf.Tensor, noise:
     ) + spread * noise, past
 
 
-def check_finite(x: np.ndarray) -> np.ndarray:
-    if not np.isfinite(x).all():
-        raise NumericalError(
-            "The model produced non-finite pixels. Its weights have probably diverged; try an earlier checkpoint."
-        )
-    return x
-
-
-def to_pixels(x: np.ndarray) -> np.ndarray:
-    return np.rint((np.clip(check_finite(x), -1, 1) + 1) * 127.5).astype(np.uint8)
+def noise(purpose: Purpose, seed: tf.Tensor, row: tf.Tensor, examples: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
+    return randomness.normal(randomness.key(seed, purpose, row, examples), shape)
 
 
 class Executor:
     def __init__(self, model: DiffusionModel) -> None:
         self.strategy = strategy = model.distribute_strategy
-        self.shape = shape = model.config.data.shape
-        proxy: Any = weakref.proxy(model)  # the model owns its executor
-        self.derived = derived = DerivedWeights()
+        self.shape = shape = model.codec.shape
         alone_on_cpu = strategy.num_replicas_in_sync == 1 and distribute.device_kind(strategy) == "CPU"
-
-        def start(seed: tf.Tensor, examples: tf.Tensor) -> tf.Tensor:
-            return randomness.normal(randomness.key(seed, Purpose.STARTING_NOISE, 0, examples), shape)
+        self.precomputed = Precomputed(model.network) if alone_on_cpu else None
+        network = self.precomputed.network if self.precomputed else model.network
+        denoise = functools.partial(
+            DiffusionModel.denoise, cast(Any, weakref.proxy(model)), network
+        )  # the model owns its executor
 
         def advance(
-            row: Row, seed: tf.Tensor, examples: tf.Tensor, x: tf.Tensor, past: tf.Tensor, inputs: dict[str, tf.Tensor]
+            row: Row, seed: tf.Tensor, examples: tf.Tensor, x: tf.Tensor, past: tf.Tensor, inputs: dict[str, Any]
         ) -> Any:
-            noise = randomness.normal(randomness.key(seed, Purpose.SAMPLING_NOISE, row.number, examples), shape)
-            denoise = steered(proxy, inputs, inputs.get("guidance"))
-            with derived.in_use() if alone_on_cpu else contextlib.nullcontext():
-                x, past = apply_row(denoise, row, distribute.across_cores(strategy, x), past, noise)
+            denoiser = guided(denoise, inputs["conditions"], inputs.get("guidance"))
+            denoiser = keeping(denoiser, inputs["known"]) if "known" in inputs else denoiser
+            fresh = noise(Purpose.SAMPLING_NOISE, seed, row.number, examples, shape)
+            x, past = apply_row(denoiser, row, distribute.across_cores(strategy, x), past, fresh)
             return x, past, past[:, 0]
 
-        self.start = distribute.on_replicas(strategy, start)
+        self.start = distribute.on_replicas(
+            strategy, lambda seed, examples: noise(Purpose.STARTING_NOISE, seed, 0, examples, shape)
+        )
         self.advance = distribute.on_replicas(strategy, advance)
 
-    def run(
-        self,
-        plan: Plan,
-        seed: int,
-        examples: np.ndarray,
-        noise: np.ndarray | None = None,
-        steering: Steering = UNSTEERED,
-    ) -> Iterator[tuple[Any, Any]]:
+    def run(self, job: Job, examples: np.ndarray) -> Iterator[tuple[Any, Any]]:
         """One global batch. After each row, yields x and the predicted x0, still on the replicas."""
-        share = distribute.host_share(self.strategy, len(examples))
-        seed_tensor, numbers, table = tf.constant(seed, tf.int64), examples[share].astype(np.int64), rows(plan)
+        numbers, table = examples[distribute.host_share(self.strategy, len(examples))].astype(np.int64), rows(job.plan)
+        arrays = {"conditions": dict(job.conditions)} | ({} if job.known is None else {"known": job.known})
+        inputs = tf.nest.map_structure(lambda array: array[numbers % len(array)], arrays)
         past = np.zeros((len(numbers), len(table[0].x0_coefficients), *self.shape), np.float32)
-        noise_numbers = [
-            n if steering.noise_numbers is None else steering.noise_numbers[n] for n in (numbers, 0 * numbers)
-        ]
-        own, shared, past, inputs = distribute.shard(self.strategy, (*noise_numbers, past, steering.inputs(numbers)))
-        if plan.guidance != 1:
-            inputs["guidance"] = tf.constant(plan.guidance, tf.float32)
-        if noise is None:
-            x = self.start(seed_tensor, own if steering.shared_rows is None else shared)
+        keyed = [n if job.noise_numbers is None else job.noise_numbers[n] for n in (numbers, 0 * numbers)]
+        own, shared, past, inputs = distribute.shard(self.strategy, (*keyed, past, inputs))
+        if job.plan.guidance != 1:
+            inputs["guidance"] = tf.constant(job.plan.guidance, tf.float32)
+        seed = tf.constant(job.seed, tf.int64)
+        if job.start is None:
+            x = self.start(seed, own if job.shared_rows is None else shared)
         else:
-            x = distribute.shard(self.strategy, noise[share])
+            x = distribute.shard(self.strategy, job.start[numbers])
         for row in table:
-            noise_of = shared if row.number < (steering.shared_rows or 0) else own
-            x, past, x0 = self.advance(Row(*map(tf.constant, row)), seed_tensor, noise_of, x, past, inputs)
+            noise_of = shared if row.number < (job.shared_rows or 0) else own
+            x, past, x0 = self.advance(Row(*map(tf.constant, row)), seed, noise_of, x, past, inputs)
             yield x, x0
 
 
@@ -127,58 +130,48 @@ _executors: weakref.WeakKeyDictionary[DiffusionModel, Executor] = weakref.WeakKe
 
 
 def executor_for(model: DiffusionModel) -> Executor:
-    """Kept as long as the model is, so that a second call doesn't trace again."""
+    """It is kept as long as the model is, so that a second call doesn't trace again."""
     if model not in _executors:
         _executors[model] = Executor(model)
     return _executors[model]
 
 
 def generate(
-    model: DiffusionModel,
-    plan: Plan,
-    count: int,
-    seed: int,
-    noise: np.ndarray | None = None,
-    first: int = 0,
-    steering: Steering = UNSTEERED,
-    shown_rows: Sequence[int] | None = None,
+    model: DiffusionModel, job: Job, first: int = 0, shown_rows: Sequence[int] | None = None, same_weights: bool = False
 ) -> Iterator[np.ndarray]:
-    """Samples number `first` up to `count`, in float32 batches.
+    """The samples from number `first` on, in float32 batches. `same_weights` promises no change since the last job.
 
     With `shown_rows` a batch is [B, frames, H, W, C]: the x0 that those rows predicted, and then the sample.
     """
-    executor = executor_for(model)
-    executor.derived.refresh()
-    strategy = executor.strategy
-    most = distribute.inference_batch(distribute.device_kind(strategy), model.config, plan.guidance)
-    size = distribute.even_batch_size(strategy, count, most)
-    memory.check_inference(model.config, distribute.device_kind(strategy), size // strategy.num_replicas_in_sync)
-    starts = range(first, count, size)
-    with progress.bar("Sampling", len(starts) * len(plan), "call", leave=False) as bar:
+    executor, strategy = executor_for(model), model.distribute_strategy
+    if executor.precomputed and not same_weights:
+        executor.precomputed.refresh()
+    size = distribute.even_batch_size(strategy, job.num, model.inference_batch(job.num, job.plan.guidance))
+    starts = range(first, job.num, size)
+    with progress.bar("Sampling", len(starts) * len(job.plan), "call", leave=False) as bar:
         for start in starts:
-            examples = np.minimum(np.arange(start, start + size), count - 1)  # the last batch is padded
-            calls, frames = executor.run(plan, seed, examples, None if noise is None else noise[examples], steering), []
-            for row, (x, x0) in enumerate(calls):  # noqa: B007
+            examples, frames = np.minimum(np.arange(start, start + size), job.num - 1), []  # the last batch is padded
+            for row, (x, x0) in enumerate(executor.run(job, examples)):  # noqa: B007
                 if shown_rows and row in shown_rows:
                     frames.append(distribute.gather(strategy, x0))
                 bar.update()
             samples = distribute.gather(strategy, x)
-            yield (samples if shown_rows is None else np.stack([*frames, samples], axis=1))[: count - start]
+            yield (samples if shown_rows is None else np.stack([*frames, samples], axis=1))[: job.num - start]
 
 
-def run_from(model: DiffusionModel, plan: Plan, x: np.ndarray, seed: int, steering: Steering) -> np.ndarray:
-    """Where the plan leads from `x`, unclipped."""
-    return check_finite(np.concatenate(list(generate(model, plan, len(x), seed, x, steering=steering))))
+def draw(model: DiffusionModel, job: Job, shown_rows: Sequence[int] | None = None) -> np.ndarray:
+    """The samples as pixels."""
+    return np.concatenate([model.to_pixels(batch) for batch in generate(model, job, shown_rows=shown_rows)])
 
 
-def stored_samples(
-    space: Workspace, model: DiffusionModel, plan: Plan, count: int, seed: int, steering: Steering = UNSTEERED
-) -> Rows:
-    """uint8 samples on disk, continuing any that an interrupted job left."""
+def solve(model: DiffusionModel, job: Job, same_weights: bool = False) -> np.ndarray:
+    """Where the plan leads, as the network's own unclipped values."""
+    return check_finite(np.concatenate(list(generate(model, job, same_weights=same_weights))))
 
-    def compute(first: int) -> Iterator[np.ndarray]:
-        return map(to_pixels, generate(model, plan, count, seed, first=first, steering=steering))
 
-    asked = [np.asarray(value).tolist() for value in steering]
-    key = [model.digest(), model.config.model.precision, plan.digest(), plan.guidance, seed, asked]
-    return space.rows("samples", key, (count, *model.config.data.shape), np.uint8, compute)
+def stored_samples(space: Workspace, model: DiffusionModel, job: Job) -> Rows:
+    """The samples as pixels on disk, continuing any that an interrupted job left."""
+    asked = [np.asarray(value).tolist() for value in tf.nest.flatten(job[1:])]
+    key = [model.digest(), model.config.model.precision, job.plan.digest(), job.plan.guidance, asked]
+    shape = (job.num, *model.config.data.shape)
+    return space.rows("samples", key, shape, np.uint8, lambda first: map(model.to_pixels, generate(model, job, first)))

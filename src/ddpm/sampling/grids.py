@@ -1,4 +1,4 @@
-"""Which timesteps a sampler visits. `sigma` is noise / signal, as in Karras et al. 2022."""
+"""Which timesteps a sampler visits. Here sigma is the noise level of Karras et al. 2022: our sigma / alpha."""
 
 import numpy as np
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ddpm.diffusion.schedule import Schedule
 
-# The errors in x0 and in the predicted noise that a trained network stays within. The second counts sigma times.
+# The errors in x0 and in the predicted noise that a trained network stays within. The noise level magnifies the second.
 X0_TOLERANCE, EPS_TOLERANCE = 0.02, 0.003
 
 
@@ -44,8 +44,8 @@ class Plan:
         A briefly trained network's x0 can lie many times out of range, and the path then ends in burnt-out pixels. A
         good network's strays a little too, the more the higher the noise, and clipping that would cost accuracy.
         """
-        sigma = schedule.sigma[self.t] / schedule.alpha[self.t]
-        return dataclasses.replace(self, tolerance=X0_TOLERANCE + EPS_TOLERANCE * sigma)
+        noise_level = schedule.sigma[self.t] / schedule.alpha[self.t]
+        return dataclasses.replace(self, tolerance=X0_TOLERANCE + EPS_TOLERANCE * noise_level)
 
     def digest(self) -> str:
         """A hash of the coefficients. It leaves out the guidance scale."""

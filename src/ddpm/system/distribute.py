@@ -1,7 +1,5 @@
 """Choosing a `tf.distribute` strategy, and moving batches to and from its replicas."""
 
-import functools
-import math
 import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -9,12 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from ddpm.config import Config
-from ddpm.errors import UserError, first_line
+from ddpm.errors import UserError, first_line, option
+from ddpm.system import private_tensorflow
 
 Strategy: TypeAlias = tf.distribute.Strategy
-# What keeps a CPU's caches warm, and what keeps an accelerator busy.
-INFERENCE_PIXELS = {"CPU": 2**14, "GPU": 2**19, "TPU": 2**19}
 
 
 def make_strategy(
@@ -64,7 +60,9 @@ def tpu_strategy(resolver: Any, topology: Any, cores_per_replica: int) -> Strate
     ):
         box[min(axes, key=lambda axis: box[axis])] *= 2
     if box.prod() != cores_per_replica:
-        raise UserError(f"--cores_per_replica must be a power of two that divides this TPU's {mesh.prod()} cores.")
+        raise UserError(
+            f"{option.cores_per_replica} must be a power of two that divides this TPU's {mesh.prod()} cores."
+        )
     replicas = int(mesh.prod()) // cores_per_replica
     assignment = tf.tpu.experimental.DeviceAssignment.build(topology, box, num_replicas=replicas)
     strategy = tf.distribute.TPUStrategy(resolver, assignment, experimental_spmd_xla_partitioning=True)
@@ -76,7 +74,7 @@ def across_cores(strategy: Strategy, images: tf.Tensor) -> tf.Tensor:
     """Split NHWC images into bands, one for each core of a TPU replica. XLA carries the split through the network."""
     cores = getattr(strategy, "cores_per_replica", 1)
     if images.shape[1] % cores:
-        raise UserError(f"--cores_per_replica ({cores}) must divide the image height ({images.shape[1]}).")
+        raise UserError(f"{option.cores_per_replica} ({cores}) must divide the image height ({images.shape[1]}).")
     return strategy.experimental_split_to_logical_devices(images, [1, cores, 1, 1]) if cores > 1 else images
 
 
@@ -97,10 +95,14 @@ def device_kind(strategy: Strategy) -> str:
 
 
 def traced(function: Callable, jit_compile: bool = False) -> Callable:
-    """A `tf.function`. A trace for each model and batch size is meant, so TensorFlow isn't to warn of it."""
-    # A partial has no name. A lambda's is not a valid one under TPUStrategy.
-    graph = tf.function(functools.partial(function), autograph=False, jit_compile=jit_compile or None)
-    graph._omit_frequent_tracing_warning = True
+    """A `tf.function` whose graphs are freed with it. It is meant to be traced once for each batch size."""
+
+    def call(*arguments: Any) -> Any:  # a lambda's name would not be valid under TPUStrategy
+        with private_tensorflow.forgetting_custom_gradients():
+            return function(*arguments)
+
+    graph = tf.function(call, autograph=False, jit_compile=jit_compile or None)
+    private_tensorflow.allow_retracing(graph)
     return graph
 
 
@@ -162,12 +164,6 @@ def from_all_hosts(strategy: Strategy, value: int) -> np.ndarray:
     if not has_workers(strategy):
         return np.array([value])
     return gather(strategy, shard(strategy, np.full(len(local_replicas(strategy)), value, np.int64)))
-
-
-def inference_batch(device_kind: str, config: Config, guidance: float = 1) -> int:
-    """How many images one replica should take at once. Guidance gives the UNet each of them twice."""
-    fitting = min(max(1, INFERENCE_PIXELS[device_kind] // math.prod(config.data.image_size)), 256)
-    return config.sample.batch_size or (fitting if guidance == 1 else -(-fitting // 2))
 
 
 def even_batch_size(strategy: Strategy, count: int, most_per_replica: int) -> int:

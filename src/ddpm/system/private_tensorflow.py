@@ -1,11 +1,8 @@
-"""Gradients other than the tape's own, without the leak that comes with `tf.custom_gradient`.
-
-That enters every traced call in a global registry, which then keeps the graph and all its weights for good.
-"""
+"""Every use of TensorFlow's private parts. None has a public equivalent, and a test checks that each still works."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import tensorflow as tf
 from tensorflow.python.eager import record
@@ -13,7 +10,7 @@ from tensorflow.python.framework import ops
 
 
 def with_own_gradient(function: Callable[..., tuple[tf.Tensor, Callable]]) -> Callable[..., tf.Tensor]:
-    """As `tf.custom_gradient`, but told only to the tapes that are recording."""
+    """Like `tf.custom_gradient`, which would keep every graph that it is traced in, weights and all, for good."""
 
     @functools.wraps(function)
     def taped(*inputs: tf.Tensor) -> tf.Tensor:
@@ -27,8 +24,8 @@ def with_own_gradient(function: Callable[..., tuple[tf.Tensor, Callable]]) -> Ca
 
 
 @contextlib.contextmanager
-def registry_restored() -> Iterator[None]:
-    """Around a whole trace, for `tf.recompute_grad` and `all_reduce`, which have custom gradients of their own."""
+def forgetting_custom_gradients() -> Iterator[None]:
+    """Around a whole trace, this frees its graph from each `tf.custom_gradient` in it, such as `all_reduce`'s."""
     registry = ops._gradient_registry._registry
     earlier = set(registry)
     try:
@@ -39,6 +36,19 @@ def registry_restored() -> Iterator[None]:
                 del registry[name]
 
 
-def silu(x: tf.Tensor) -> tf.Tensor:
-    """`tf.nn.silu` has a custom gradient."""
-    return x * tf.sigmoid(x)
+def is_under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def allow_retracing(function: Callable) -> None:
+    """Stop TensorFlow from warning that this `tf.function` is traced often."""
+    function._omit_frequent_tracing_warning = True  # type: ignore[attr-defined]
+
+
+def moving_average(
+    decay: tf.Variable, shadows: Iterable[tuple[tf.Variable, tf.Variable]]
+) -> tf.train.ExponentialMovingAverage:
+    """One that is given each weight's shadow, as it fails to make them for weights that span several TPU cores."""
+    average = tf.train.ExponentialMovingAverage(decay)
+    average._averages.update({weight.ref(): shadow for weight, shadow in shadows})
+    return average

@@ -10,7 +10,7 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from ddpm.errors import UserError, first_line
+from ddpm.errors import UserError, first_line, option
 
 TIMEOUT_SECS = 3
 WORKER_PORT = 8470
@@ -30,8 +30,8 @@ def find(name: str) -> Tpu:
         return _pod(name.split(","))
     if not _has_chips():
         raise UserError(
-            f"--tpu {name}: this machine has no TPU. Run the command on the TPU VM (in Docker, with --privileged "
-            "--net=host), give a pod's workers as grpc://HOST:8470,..., or leave --tpu out."
+            f"{option.tpu} {name}: this machine has no TPU. Run the command on the TPU VM (in Docker, with "
+            f"--privileged --net=host), give a pod's workers as grpc://HOST:8470,..., or leave {option.tpu} out."
         )
     hosts = [] if name == "local" else _pod_hosts()
     if len(hosts) > 1:
@@ -90,8 +90,8 @@ def _pod_hosts() -> list[str]:
             return [endpoint.split(":")[-1] for endpoint in response.read().decode().strip().split(",")]
     except OSError as error:
         raise UserError(
-            f"Can't tell whether this TPU VM is part of a pod ({first_line(error)}). Use --tpu local for this VM's "
-            "chips, or list the workers as grpc://HOST:8470,..."
+            f"Can't tell whether this TPU VM is part of a pod ({first_line(error)}). Use {option.tpu} local for this "
+            "VM's chips, or list the workers as grpc://HOST:8470,..."
         ) from None
 
 

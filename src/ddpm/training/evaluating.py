@@ -5,17 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from ddpm.config import Config, load_config
-from ddpm.config.schema import FEATURE_METRICS, SAMPLER_NAMES
+from ddpm.config.schema import SAMPLER_NAMES
 from ddpm.data.decoded import ImageSet
 from ddpm.errors import UserError
 from ddpm.evaluation.evaluator import Evaluator, NoFeatureNetwork
+from ddpm.evaluation.metrics import METRICS, Needs
 from ddpm.evaluation.references import load_references
 from ddpm.formats import checkpoints
 from ddpm.model import DiffusionModel
 from ddpm.system import distribute, progress
-
-# +1 where lower is better.
-RANKINGS = {"fid": 1, "kid": 1, "bpd": 1, "loss": 1, "is": -1, "precision": -1, "recall": -1}
 
 
 def make_evaluator(config: Config, images: ImageSet, strategy: distribute.Strategy) -> Evaluator | None:
@@ -30,23 +28,24 @@ def make_evaluator(config: Config, images: ImageSet, strategy: distribute.Strate
     try:
         return Evaluator(strategy, config, *references)
     except NoFeatureNetwork as error:
-        dropped = [name for name in config.evaluate.metrics if name in FEATURE_METRICS]
+        dropped = [name for name in config.evaluate.metrics if Needs.FEATURES in METRICS[name].needs]
         progress.say(f"This run will not measure {', '.join(dropped)}. {error}")
     others = tuple(name for name in config.evaluate.metrics if name not in dropped)
     others = others or (("loss",) if references.validation else ())
     return Evaluator(strategy, load_config(config, {"evaluate.metrics": others}), *references) if others else None
 
 
-def evaluate(evaluator: Evaluator, model: DiffusionModel, workdir: str, groups: Mapping[str, Any]) -> None:
+def evaluate(evaluator: Evaluator, model: DiffusionModel, workdir: str, groups: Mapping[str, Any]) -> dict[str, Any]:
     """Score the model unless that was done before, and keep `groups` as the best checkpoint if it is."""
     report = evaluator.evaluate(model, os.path.join(workdir, "evaluation"))
     results = report.as_dict()
     if distribute.is_chief(evaluator.strategy):
-        progress.say(f"Step {report.step:,}: " + ", ".join(f"{n} {results[n]:.5g}" for n in RANKINGS if n in results))
-        if metric := next((name for name in results["metrics"] if name in RANKINGS), None):
+        progress.say(f"Step {report.step:,}: " + ", ".join(f"{n} {results[n]:.5g}" for n in METRICS if n in results))
+        if metric := next((name for name in results["metrics"] if METRICS[name].best), None):
             # It stays comparable when the run is moved, or other metrics are added.
             notes = {"metric": metric, "score": results[metric], "method": report.method("model", "metrics", "exact")}
             _keep_if_best(os.path.join(workdir, "best"), results["step"], model.config, groups, notes)
+    return results
 
 
 def _keep_if_best(folder: str, step: int, config: Config, groups: Mapping[str, Any], notes: dict[str, Any]) -> None:
@@ -58,7 +57,8 @@ def _keep_if_best(folder: str, step: int, config: Config, groups: Mapping[str, A
         except checkpoints.Damaged as error:
             progress.say(str(error))
     rivals = [found for found in earlier if all(found.notes[key] == notes[key] for key in ("metric", "method"))]
-    if all(RANKINGS[notes["metric"]] * (notes["score"] - rival.notes["score"]) < 0 for rival in rivals):
+    scores, best = [rival.notes["score"] for rival in rivals], METRICS[notes["metric"]].best
+    if best and notes["score"] not in scores and best([notes["score"], *scores]) == notes["score"]:
         checkpoints.write(checkpoints.step_path(folder, step), step, config, groups, notes)
         for rival in rivals:
             if rival.step != step:

@@ -2,19 +2,17 @@
 
 import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from ddpm.training.optimizers import Adam, Optimizer
+from ddpm.training.optimizers import Adam, Optimizer, is_kernel
 
 MOMENTUM = 0.95
 # The length of an orthogonal update, in units of Adam's rate.
 RATE_FACTOR = 5.0
 # An odd quintic that, applied five times, takes singular values from 0.002 up to between 0.68 and 1.21.
 QUINTIC, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
-# These map to or from pixels, where directions should not all count alike.
-OUTER_LAYERS = ("conv_in.", "conv_out.")
 
 
 def orthogonalise(matrices: tf.Tensor) -> tf.Tensor:
@@ -34,9 +32,12 @@ class Muon(Optimizer):
 
     initial_slots = {"momentum": 0.0}  # noqa: RUF012
 
-    def __init__(self, weights: Mapping[str, tf.Variable]) -> None:
-        hidden = {n: w for n, w in weights.items() if n.endswith(".kernel") and not n.startswith(OUTER_LAYERS)}
+    def __init__(self, weights: Mapping[str, tf.Variable], outer_layers: Sequence[str] = ()) -> None:
+        # In the outer layers, directions should not all count alike.
+        outer = tuple(f"{layer}." for layer in outer_layers)
+        hidden = {name: w for name, w in weights.items() if is_kernel(name, w) and not name.startswith(outer)}
         super().__init__(hidden)
+        self.weights = weights
         self._adam = Adam({name: weight for name, weight in weights.items() if name not in hidden})
         self.slots |= self._adam.slots
         self._names_by_shape = collections.defaultdict(list)
@@ -46,7 +47,9 @@ class Muon(Optimizer):
     def apply(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor, step: tf.Tensor) -> None:
         self._adam.apply({name: gradients[name] for name in self._adam.weights}, rate, step)
         for shape, names in self._names_by_shape.items():
-            rows, columns = math.prod(shape[:-1]), shape[-1]
+            # Attention's query, key and value kernels are [inputs, heads, channels].
+            inputs = 1 if len(shape) == 3 and shape[0] >= shape[2] else len(shape) - 1
+            rows, columns = math.prod(shape[:inputs]), math.prod(shape[inputs:])
             directions = tf.stack([self._look_ahead(name, gradients[name]) for name in names])
             updates = orthogonalise(tf.reshape(directions, [len(names), rows, columns]))
             length = rate * (RATE_FACTOR * math.sqrt(max(1, columns / rows)))

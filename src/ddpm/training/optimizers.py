@@ -5,11 +5,15 @@ gradient, and each replica applies the same update to its own copy.
 """
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 EPSILON = 1e-8
+
+
+def is_kernel(name: str, weight: tf.Variable) -> bool:
+    return name.endswith("kernel") and len(weight.shape) > 1
 
 
 class Optimizer(abc.ABC):
@@ -17,7 +21,8 @@ class Optimizer(abc.ABC):
 
     initial_slots: Mapping[str, float]
 
-    def __init__(self, weights: Mapping[str, tf.Variable]) -> None:
+    def __init__(self, weights: Mapping[str, tf.Variable], outer_layers: Sequence[str] = ()) -> None:
+        """The `outer_layers` map to or from pixels, which an optimizer may treat differently."""
         self.weights = weights
         self.slots = {
             f"{name}/{slot}": tf.Variable(tf.fill(weight.shape, value), trainable=False)
@@ -28,6 +33,11 @@ class Optimizer(abc.ABC):
     @abc.abstractmethod
     def apply(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor, step: tf.Tensor) -> None:
         """`step` counts from 0."""
+
+    def decay_kernels(self, share: tf.Tensor) -> None:
+        """Decoupled weight decay (Loshchilov and Hutter 2019). Biases and normalisation's scales are spared."""
+        for weight in (weight for name, weight in self.weights.items() if is_kernel(name, weight)):
+            tf.raw_ops.AssignVariableOp(resource=weight.handle, value=(1 - share) * weight)
 
     def _handles(self, name: str) -> dict[str, tf.Tensor]:
         slots = {slot: self.slots[f"{name}/{slot}"].handle for slot in self.initial_slots}
@@ -52,10 +62,3 @@ class RMSProp(Optimizer):
         shared = {"rho": tf.constant(0.95), "momentum": tf.constant(0.9), "epsilon": tf.constant(EPSILON)}
         for name, gradient in gradients.items():
             tf.raw_ops.ResourceApplyRMSProp(**self._handles(name), **shared, lr=rate, grad=gradient)
-
-
-def decay_kernels(weights: Mapping[str, tf.Variable], share: tf.Tensor) -> None:
-    """Decoupled weight decay (Loshchilov and Hutter 2019). Biases and normalisation's scales are spared."""
-    for name, weight in weights.items():
-        if name.endswith(".kernel"):
-            tf.raw_ops.AssignVariableOp(resource=weight.handle, value=(1 - share) * weight)

@@ -1,52 +1,77 @@
-"""What training shows: TensorBoard scalars, sample grids and a profile."""
+"""What a run writes for people to look at: scalars, in TensorBoard and a CSV file, and grids of samples."""
 
-import contextlib
+import csv
+import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from ddpm.data.writing import grid, write_png
+from ddpm.data.writing import grid, viewable, write_png
+from ddpm.errors import first_line
 from ddpm.io import files
 from ddpm.io.summaries import Summaries
 from ddpm.model import DiffusionModel
-from ddpm.sampling.choosing import make_plan
-from ddpm.sampling.executor import generate, to_pixels
-from ddpm.sampling.guidance import Steering, choose_labels
-from ddpm.system import distribute
+from ddpm.sampling.executor import draw
+from ddpm.sampling.requests import make_job
+from ddpm.system import progress
 
 PREVIEW_STEPS = 12
+SCALARS = "scalars.csv"
 
 
-class Reporter:
-    """Every process calls it, since sampling takes all replicas; only the chief writes."""
+def preview(model: DiffusionModel) -> np.ndarray:
+    """The same noises each time, with a quick sampler whatever the model's own is."""
+    sampler: dict[str, Any] = {
+        "sampler": "adams",
+        "steps": min(PREVIEW_STEPS, model.schedule.timesteps),
+        "grid": "logistic",
+    }
+    return draw(model, make_job(model, model.config.train.sample_count, model.config.seed, **sampler))
 
-    def __init__(self, workdir: str, strategy: distribute.Strategy) -> None:
-        self.workdir, self._strategy = workdir, strategy
-        self._writes = distribute.is_chief(strategy)
-        self._summaries = Summaries(workdir)
 
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        if self._writes:
-            self._summaries.write(step, values)
+def samples_path(workdir: str, step: int) -> str:
+    return os.path.join(workdir, "samples", f"step-{step:08d}.png")
 
-    def samples(self, step: int, model: DiffusionModel) -> None:
-        """The same noises each time, with a quick sampler whatever the model's own is."""
-        plan = make_plan(model, "adams", min(PREVIEW_STEPS, model.schedule.timesteps), "logistic")
-        steering = Steering(choose_labels(model))
-        batches = generate(model, plan, model.config.train.sample_count, model.config.seed, steering=steering)
-        picture = grid(to_pixels(np.concatenate(list(batches))))
-        if self._writes:
-            # An event file of its own, because an object store uploads a whole file again at every flush.
-            Summaries(os.path.join(self.workdir, "samples")).write(step, {"samples": picture})
-            write_png(self._samples_path(step), picture)
 
-    def has_samples(self, step: int) -> bool:
-        return bool(distribute.from_all_hosts(self._strategy, files.exists(self._samples_path(step)))[0])
+def write_samples(workdir: str, step: int, images: np.ndarray) -> None:
+    # An event file of its own, because an object store uploads a whole file again at every flush.
+    Summaries(os.path.join(workdir, "samples")).write(step, {"samples": viewable(grid(images))})
+    write_png(samples_path(workdir, step), grid(images))
 
-    def profile(self) -> contextlib.AbstractContextManager:
-        return tf.profiler.experimental.Profile(self.workdir) if self._writes else contextlib.nullcontext()
 
-    def _samples_path(self, step: int) -> str:
-        return os.path.join(self.workdir, "samples", f"step-{step:08d}.png")
+class Scalars:
+    def __init__(self, workdir: str, first_step: int) -> None:
+        """The file's rows after `first_step` are dropped, as a resumed run takes those steps again."""
+        self._summaries, self._path = Summaries(workdir), os.path.join(workdir, SCALARS)
+        self._columns: list[str] = []
+        if files.exists(self._path):
+            self._rewrite([row for row in self._rows() if int(row["step"]) <= first_step])
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        self._summaries.write(step, values)
+        row = {"step": step, **values}
+        try:
+            if row.keys() <= set(self._columns):
+                with files.opened(self._path, "ab") as file:
+                    file.write(self._text([row]))
+            else:
+                self._rewrite([*self._rows(), row])
+        except OSError as error:
+            self._columns = []  # so that half a line is dropped next time
+            progress.say(f"Step {step:,} was not written to {SCALARS}: {first_line(error)}.")
+
+    def _rows(self) -> list[dict[str, Any]]:
+        text = files.read(self._path).decode("utf-8-sig", "replace") if files.exists(self._path) else ""
+        rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))  # a kill may have cut the last line short
+        return [row for row in rows if (row.get("step") or "").isdecimal()]
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        self._columns = list(dict.fromkeys(["step", *(name for row in rows for name in row)]))
+        files.write(self._path, self._text([dict(zip(self._columns, self._columns, strict=True)), *rows]))
+
+    def _text(self, rows: Iterable[Mapping[str, Any]]) -> bytes:
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        return text.getvalue().encode()

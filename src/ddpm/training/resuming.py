@@ -3,13 +3,13 @@
 from ddpm.config import Config, load_config
 from ddpm.config.reading import flatten
 from ddpm.data.decoded import ImageSet
-from ddpm.errors import UserError
+from ddpm.errors import UserError, option
 from ddpm.formats.checkpoints import Checkpoint
 from ddpm.io import files
 from ddpm.system import progress
 
 # Settings that make it another run. Others, such as the learning rate or the step limit, may change.
-IDENTITY = ("seed", "model.", "diffusion.", "data.image_size", "data.channels", "train.optimizer")
+IDENTITY = ("seed", "model.", "diffusion.", "data.image_size", "data.channels", "train.optimizer", "train.loss")
 FREE = ("model.dropout", "model.precision", "model.recompute")
 # Of the settings that may change, these shape the weights, unless they only say what is shown and stored.
 SHAPING = ("train.", "data.flip", "model.dropout", "model.precision")
@@ -36,7 +36,9 @@ def check_same_run(
     checkpoint: Checkpoint, config: Config, images: ImageSet, data_digest: str, init_from: str | None
 ) -> None:
     if "skipped_steps" not in checkpoint.notes:
-        raise UserError(f"{checkpoint.path} holds only weights. Give it as --init_from, with another --workdir.")
+        raise UserError(
+            f"{checkpoint.path} holds only weights. Give it as {option.init_from}, with another {option.workdir}."
+        )
     stored, asked = (flatten(settings.model_dump(mode="json")) for settings in (checkpoint.config, config))
     changes = {key: f"{key} was {stored[key]}, is now {value}" for key, value in asked.items() if stored[key] != value}
     conflicts = [text for key, text in changes.items() if key.startswith(IDENTITY) and key not in FREE]
@@ -50,7 +52,7 @@ def check_same_run(
     if conflicts:
         raise UserError(
             f"{checkpoint.path} belongs to another run: {'; '.join(conflicts)}. Undo that to resume it, or choose "
-            "another --workdir."
+            f"another {option.workdir}."
         )
     if checkpoint.step >= config.train.steps:
         _check_nothing_is_left_undone(checkpoint, config, changes)
@@ -66,5 +68,5 @@ def _check_nothing_is_left_undone(checkpoint: Checkpoint, config: Config, change
     if unapplied := [changes[key] for key in idle if key != "train.steps" or checkpoint.step > config.train.steps]:
         raise UserError(
             f"The run is already at step {checkpoint.step:,}, so this would change nothing: {'; '.join(unapplied)}. "
-            "Choose another --workdir, or raise train.steps to train further."
+            f"Choose another {option.workdir}, or raise train.steps to train further."
         )

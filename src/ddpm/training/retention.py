@@ -1,6 +1,5 @@
 """Which of a run's checkpoints stay: the newest few, each that ended the run, and snapshots at ever wider steps."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ def prune(workdir: str, step: int, keep: int) -> None:
             checkpoint = checkpoints.open_checkpoint(path)
         except UserError:
             continue  # there is no telling whose it is, or whether it ended a run
-        if checkpoint.step < checkpoint.config.train.steps:
+        if not checkpoint.ends_run:
             checkpoints.delete(path)
 
 
@@ -34,14 +33,9 @@ def keep_snapshot(workdir: str, step: int, config: Config, groups: Mapping[str, 
 
 
 def _clear_up(workdir: str, folder: str, step: int) -> list[str]:
-    """Delete what interrupted saves left, and return the run's own checkpoints up to `step`.
-
-    A folder that the user renamed, or moved away and linked to, is theirs.
-    """
+    """Delete what interrupted saves left, and return the run's checkpoints up to `step`, but none that was renamed."""
     own = {
-        number: path
-        for number in checkpoints.step_folders(workdir, folder)
-        if not os.path.islink(path := checkpoints.step_path(workdir, number, folder))
+        number: checkpoints.step_path(workdir, number, folder) for number in checkpoints.step_folders(workdir, folder)
     }
     for path in filter(checkpoints.is_interrupted, own.values()):
         checkpoints.delete(path)

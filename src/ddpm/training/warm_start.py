@@ -2,15 +2,12 @@
 
 import dataclasses
 
-import numpy as np
-
 from ddpm.config import Config, load_config
 from ddpm.config.reading import flatten
-from ddpm.data.labels import NO_LABEL, places_by_name
+from ddpm.data.labels import places_by_name
 from ddpm.errors import UserError
 from ddpm.formats.stored import Stored
 from ddpm.model import DiffusionModel
-from ddpm.networks.blocks import CLASS_VECTORS, EMBEDDING_BIAS
 from ddpm.system import progress
 
 INHERITED = ("model.", "diffusion.", "data.image_size", "data.channels")
@@ -21,6 +18,8 @@ def inherit(config: Config, source: Config) -> Config:
     own, theirs = flatten(config.model_dump(exclude_unset=True)), flatten(source.model_dump())
     if any(own.get(key, theirs[key]) != theirs[key] for key in ("diffusion.schedule", "diffusion.timesteps")):
         del theirs["diffusion.beta_range"]  # it was chosen for the source's schedule and T
+    if own.get("model.network", theirs["model.network"]) != theirs["model.network"]:
+        del theirs["model.arguments"]
     del theirs["model.classes"]  # those are the new data's
     return load_config(
         config, {key: value for key, value in theirs.items() if key.startswith(INHERITED) and key not in own}
@@ -29,9 +28,12 @@ def inherit(config: Config, source: Config) -> Config:
 
 def warm_start(model: DiffusionModel, source: Stored) -> None:
     """Load every layer whose name and shapes match, and say which did not."""
-    weights = model.unet.named_weights()
-    if CLASS_VECTORS in source.weights:
-        source = dataclasses.replace(source, weights=_with_own_classes(model, source))
+    weights = model.named_weights()
+    if adapt := getattr(model.network, "with_other_classes", None):
+        places = places_by_name(source.config.model.classes, model.config.model.classes)
+        source = dataclasses.replace(
+            source, weights=adapt(source.weights, places, source.config.train.label_dropout > 0)
+        )
 
     def layer(name: str) -> str:
         return name.rpartition(".")[0]
@@ -56,15 +58,3 @@ def warm_start(model: DiffusionModel, source: Stored) -> None:
     for label, names in (("not used", sorted(unused)), ("set otherwise", changed)):
         if names:
             progress.say(f"  {label}: {', '.join(names)}")
-
-
-def _with_own_classes(model: DiffusionModel, source: Stored) -> dict[str, np.ndarray]:
-    """The source's weights, computing the same for no label and for each class whose name both models know."""
-    weights = dict(source.weights)
-    vectors = weights.pop(CLASS_VECTORS).copy()
-    if not source.config.train.label_dropout:
-        vectors[0] = vectors[1:].mean(axis=0)  # the vector for no label was never trained
-    if not model.config.model.conditional:
-        return weights | {EMBEDDING_BIAS: weights[EMBEDDING_BIAS] + vectors[0]}  # the two are always added together
-    places = places_by_name(source.config.model.classes, model.config.model.classes)
-    return weights | {CLASS_VECTORS: vectors[np.append(NO_LABEL, places) + 1]}

@@ -8,29 +8,43 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from ddpm.networks.layers import Layer
 from ddpm.system.private_tensorflow import with_own_gradient
 
 
-class GroupNorm(Layer):
-    def __init__(self, name: str, channels: int, groups: int, epsilon: float, silu: bool = True) -> None:
-        super().__init__(name)
-        self.groups, self.epsilon, self.silu = groups, epsilon, silu
-        self.scale = self.add_weight((channels,), "ones", name=f"{name}.scale")
-        self.bias = self.add_weight((channels,), "zeros", name=f"{name}.bias")
+def group_norm(
+    x: tf.Tensor, shift: tf.Tensor, scale: tf.Tensor, bias: tf.Tensor, groups: int, epsilon: float, silu: bool
+) -> tf.Tensor:
+    """Normalises `x + shift` in float32, where `shift` is [batch, channels]."""
 
-    def call(self, x: tf.Tensor, shift: tf.Tensor | None = None) -> tf.Tensor:
-        """Normalise `x + shift`, where `shift` is [batch, channels]."""
+    @with_own_gradient
+    def normalise(x: tf.Tensor, shift: tf.Tensor, scale: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        mean = tf.reduce_mean(x, axis=[1, 2])
+        variance = tf.reduce_mean(tf.math.squared_difference(x, _over_pixels(mean)), axis=[1, 2])
+        offset = shift - _group_mean(mean + shift, groups)
+        precision = tf.math.rsqrt(_group_mean(variance + tf.square(mean + offset), groups) + epsilon)
 
-        @with_own_gradient
-        def normalise(x: tf.Tensor, shift: tf.Tensor, scale: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-            y, statistics = _forward(x, shift, scale, bias, self.groups, self.epsilon, self.silu)
-            return y, lambda dy: _backward(dy, x, scale, bias, statistics, self.groups, self.silu)
+        def normalised() -> tf.Tensor:
+            return x * _over_pixels(scale * precision) + _over_pixels(bias + scale * precision * offset)
 
-        exact = tf.cast(x, tf.float32)
-        shift = tf.zeros([tf.shape(x)[0], x.shape[-1]]) if shift is None else shift
-        y = normalise(exact, shift, self.scale, self.bias)
-        return tf.cast(y, x.dtype)
+        def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            if silu:
+                y = normalised()
+                sigmoid = tf.sigmoid(y)
+                dy *= sigmoid + tf.raw_ops.SigmoidGrad(y=sigmoid, dy=y)
+            gain, pixels = scale * precision, x.shape[1] * x.shape[2]
+            dbias = tf.reduce_sum(dy, axis=[1, 2])
+            dscale = (tf.reduce_sum(dy * x, axis=[1, 2]) + offset * dbias) * precision
+            # What flows back through the group's variance and mean is linear in x.
+            slope = -tf.square(precision) * _group_mean(scale * dscale, groups) / pixels
+            intercept = slope * offset - precision * _group_mean(scale * dbias, groups) / pixels
+            dx = dy * _over_pixels(gain) + x * _over_pixels(slope) + _over_pixels(intercept)
+            dshift = gain * dbias + pixels * (slope * mean + intercept)
+            return dx, dshift, tf.reduce_sum(dscale, axis=0), tf.reduce_sum(dbias, axis=0)
+
+        y = normalised()
+        return y * tf.sigmoid(y) if silu else y, gradient
+
+    return tf.cast(normalise(tf.cast(x, tf.float32), shift, scale, bias), x.dtype)
 
 
 def _group_mean(per_channel: tf.Tensor, groups: int) -> tf.Tensor:
@@ -42,40 +56,3 @@ def _group_mean(per_channel: tf.Tensor, groups: int) -> tf.Tensor:
 
 def _over_pixels(per_channel: tf.Tensor) -> tf.Tensor:
     return tf.reshape(per_channel, [-1, 1, 1, per_channel.shape[-1]])
-
-
-def _forward(
-    x: tf.Tensor, shift: tf.Tensor, scale: tf.Tensor, bias: tf.Tensor, groups: int, epsilon: float, silu: bool
-) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
-    mean = tf.reduce_mean(x, axis=[1, 2])
-    variance = tf.reduce_mean(tf.math.squared_difference(x, _over_pixels(mean)), axis=[1, 2])
-    offset = shift - _group_mean(mean + shift, groups)
-    precision = tf.math.rsqrt(_group_mean(variance + tf.square(mean + offset), groups) + epsilon)
-    y = x * _over_pixels(scale * precision) + _over_pixels(bias + scale * precision * offset)
-    return y * tf.sigmoid(y) if silu else y, (mean, offset, precision)
-
-
-def _backward(
-    dy: tf.Tensor,
-    x: tf.Tensor,
-    scale: tf.Tensor,
-    bias: tf.Tensor,
-    statistics: tuple[tf.Tensor, ...],
-    groups: int,
-    silu: bool,
-) -> tuple[tf.Tensor, ...]:
-    mean, offset, precision = statistics
-    gain = scale * precision
-    if silu:
-        y = x * _over_pixels(gain) + _over_pixels(bias + gain * offset)
-        sigmoid = tf.sigmoid(y)
-        dy *= sigmoid + tf.raw_ops.SigmoidGrad(y=sigmoid, dy=y)
-    pixels = x.shape[1] * x.shape[2]
-    dbias = tf.reduce_sum(dy, axis=[1, 2])
-    dscale = (tf.reduce_sum(dy * x, axis=[1, 2]) + offset * dbias) * precision
-    # What flows back through the group's variance and mean is linear in x.
-    slope = -tf.square(precision) * _group_mean(scale * dscale, groups) / pixels
-    intercept = slope * offset - precision * _group_mean(scale * dbias, groups) / pixels
-    dx = dy * _over_pixels(gain) + x * _over_pixels(slope) + _over_pixels(intercept)
-    dshift = gain * dbias + pixels * (slope * mean + intercept)
-    return dx, dshift, tf.reduce_sum(dscale, axis=0), tf.reduce_sum(dbias, axis=0)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from ddpm.system.private_tensorflow import with_own_gradient
+from ddpm.system.private_tensorflow import is_under_xla, with_own_gradient
 
 TILE = 4
 SPAN = TILE + 2
@@ -32,7 +32,7 @@ _INPUT, _KERNEL, _OUTPUT = _transforms()
 
 def pays_off(x: tf.Tensor, kernel: tf.Tensor, kernel_is_transformed: bool = False) -> bool:
     """Whether this runs on a CPU, with enough tiles and channels to repay the transforms."""
-    if tf.__internal__.get_enclosing_xla_context() is not None or tf.config.list_logical_devices("GPU"):
+    if is_under_xla() or tf.config.list_logical_devices("GPU"):
         return False
     if x.dtype != tf.float32 or not x.shape.is_fully_defined():
         return False
@@ -59,8 +59,11 @@ def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
     return y, gradient
 
 
-def convolve_transformed(x: tf.Tensor, transformed_kernel: tf.Tensor) -> tf.Tensor:
-    return _from_tiles(tf.matmul(_transform_input(x), transformed_kernel), x.shape)
+def fastest_convolution(x: tf.Tensor, kernel: tf.Variable, transformed: Callable | None = None) -> tf.Tensor:
+    """A 3x3 convolution, by Winograd where that pays off. `transformed` gives a `transform_kernel` made earlier."""
+    if not pays_off(x, kernel, transformed is not None):
+        return tf.nn.conv2d(x, tf.cast(tf.convert_to_tensor(kernel), x.dtype), 1, "SAME")
+    return _from_tiles(tf.matmul(_transform_input(x), transformed()), x.shape) if transformed else convolve(x, kernel)
 
 
 def _mix(matrix: np.ndarray, stack: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,6 @@
-"""How close generated images are to real ones, in a feature network's eyes."""
+"""Running a feature network over generated and real images, and caching the real ones' features."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,6 @@ from ddpm.io.rows import Rows
 from ddpm.system import distribute
 
 FEATURE_BATCH = {"CPU": 8, "GPU": 128, "TPU": 64}
-MOST_FOR_REAL_IS = 50_000
 
 
 def load_network(name: str, strategy: distribute.Strategy) -> FeatureNetwork:
@@ -38,7 +36,7 @@ class Embedded(NamedTuple):
     logits: scores.Vectors
 
 
-class Quality:
+class Embedder:
     def __init__(self, network: FeatureNetwork, strategy: distribute.Strategy, batch_size: int | None = None) -> None:
         self.network, self.strategy = network, strategy
         usual = FEATURE_BATCH[distribute.device_kind(strategy)]
@@ -60,10 +58,10 @@ class Quality:
         return Embedded(rows, features, scores.Vectors(lambda indices: rows.read(indices)[:, width:], np.arange(count)))
 
     def reference_statistics(self, space: Workspace, reference: ImageSet | str) -> statistics.Statistics:
-        """Of a set of images, cached, or from a file of statistics."""
+        """The statistics of a set of images, which are cached, or those in a file."""
         if isinstance(reference, str):
             return statistics.read(reference, self.network.name, self.network.width)
-        real = self._embed_reference(space, reference)
+        real = self.embed_reference(space, reference)
 
         def measure(path: str) -> None:
             statistics.write(path, statistics.accumulate(real.features.blocks()), self.network.name)
@@ -71,35 +69,5 @@ class Quality:
         with cache.intact(real.rows.path.with_suffix(".npz"), measure) as path:
             return statistics.read(path, self.network.name, self.network.width)
 
-    def score(
-        self, space: Workspace, metrics: Sequence[str], generated: Embedded, references: dict[str, ImageSet | str]
-    ) -> dict[str, Any]:
-        """`references` are keyed by the suffix that their results get."""
-        results: dict[str, Any] = {}
-        if "is" in metrics:
-            names = "is", "is_split_mean", "is_split_deviation"
-            results |= zip(names, scores.inception_score(generated.logits), strict=True)
-        if "fid" in metrics:
-            own = statistics.accumulate(generated.features.blocks())
-            for suffix, reference in references.items():
-                results[f"fid{suffix}"] = scores.frechet_distance(self.reference_statistics(space, reference), own)
-        for suffix, reference in references.items():
-            if isinstance(reference, str):
-                continue
-            real = self._embed_reference(space, reference)
-            # These three depend on the sizes of the sets, so no more real images are used than generated ones.
-            some = real.features.shuffled(generated.rows.count)
-            if "kid" in metrics:
-                results[f"kid{suffix}"], results[f"kid{suffix}_error"] = scores.kernel_distance(
-                    some, generated.features
-                )
-            if "precision" in metrics:
-                results[f"precision{suffix}"] = scores.coverage(some, generated.features)
-            if "recall" in metrics:
-                results[f"recall{suffix}"] = scores.coverage(generated.features, some)
-            if "is" in metrics:
-                results[f"is_real{suffix}"] = scores.inception_score(real.logits.shuffled(MOST_FOR_REAL_IS))[0]
-        return results
-
-    def _embed_reference(self, space: Workspace, images: ImageSet) -> Embedded:
+    def embed_reference(self, space: Workspace, images: ImageSet) -> Embedded:
         return self.embed(space, "real images, cached for next time", images, images.digest, keep=True)
