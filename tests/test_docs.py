@@ -25,3 +25,10 @@ def test_the_python_example_runs(tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL)
     subprocess.run([sys.executable, "-c", f"{example}assert 0 < results['bpd'] < 16"], cwd=tmp_path, check=True)
     assert (tmp_path / "grid.png").exists()
+
+
+@pytest.mark.slow
+def test_the_example_of_a_network_runs(tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    check = "assert ddpm.load('runs/small').network.first.filters == 16"
+    subprocess.run([sys.executable, "-c", example + check], cwd=tmp_path, check=True)

@@ -82,7 +82,8 @@ def test_numpy_integers_count_as_numbers(tmp_path):
 @pytest.mark.parametrize(
     "call",
     [ddpm.sample, ddpm.progression, ddpm.evaluate]
-    + [lambda path, f=f: f(path, "a.json") for f in (ddpm.save_samples, ddpm.calibrate, ddpm.export, ddpm.vary)],
+    + [lambda path, f=f: f(path, "a") for f in (ddpm.save_samples, ddpm.export, ddpm.vary)]
+    + [lambda path: ddpm.calibrate(path, "a.json")],
 )
 def test_a_path_in_place_of_a_model(call):
     with pytest.raises(ddpm.UserError, match=r"ddpm\.load"):

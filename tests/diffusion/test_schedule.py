@@ -42,6 +42,6 @@ def test_the_posterior_keeps_the_marginals(t, stride):
 
 def test_zero_terminal_snr_keeps_the_first_level_and_the_shape():
     plain, rescaled = (Schedule(DiffusionConfig(prediction="v", zero_terminal_snr=zero)) for zero in (False, True))
-    assert rescaled.signal[0] == pytest.approx(plain.signal[0]) and rescaled.signal[-1] < 1e-5 < plain.signal[-1]
-    slopes = np.diff(rescaled.signal[:-1]) / np.diff(plain.signal[:-1])
-    np.testing.assert_allclose(slopes, plain.signal[0] / (plain.signal[0] - plain.signal[-1]), rtol=1e-6)
+    assert rescaled.alpha[0] == pytest.approx(plain.alpha[0]) and rescaled.alpha[-1] < 1e-5 < plain.alpha[-1]
+    slopes = np.diff(rescaled.alpha[:-1]) / np.diff(plain.alpha[:-1])
+    np.testing.assert_allclose(slopes, plain.alpha[0] / (plain.alpha[0] - plain.alpha[-1]), rtol=1e-6)

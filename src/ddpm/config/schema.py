@@ -121,6 +121,9 @@ class ModelConfig(Section):
     recompute: bool = False
     """Recompute each block's activations in the backward pass: less memory, about a third more time."""
 
+    def __hash__(self) -> int:
+        return hash((self.network, self.width))  # `arguments` has no hash
+
     @property
     def level_widths(self) -> list[int]:
         return [round(self.width * multiplier) for multiplier in self.multipliers]
