@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 HUB_MODEL = "google/ddpm-cifar10-32"
 
@@ -44,6 +43,8 @@ def describe_machine(*packages: str) -> str:
 
 
 def write_photos(folder: Path, count: int, side: int) -> None:
+    from PIL import Image  # `accelerator.py replay` runs without it
+
     blotches = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8))
     encoded = io.BytesIO()
     blotches.resize((side, side), Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=90)

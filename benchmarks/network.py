@@ -54,7 +54,7 @@ def ours(config: ddpm.Config, task: str) -> Callable[[], Any]:
     if task == "forward":
         executor, plan = executor_for(model), make_plan(model, "ancestral")
         calls = executor.run(Job(plan, shape[0]), np.arange(shape[0]))
-        return lambda: (next(calls)[0].numpy(), model)  # an executor does not keep its model alive
+        return lambda: (next(calls)[1].numpy(), model)  # an executor does not keep its model alive
     images = tf.cast(tf.random.uniform(shape, 0, 256), tf.uint8)
     step, batches = (
         TrainStep(model),

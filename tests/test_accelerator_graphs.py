@@ -16,7 +16,7 @@ from ddpm.evaluation.likelihood import Likelihood
 from ddpm.formats import checkpoints
 from ddpm.model import DiffusionModel
 from ddpm.sampling.choosing import make_plan
-from ddpm.sampling.executor import HISTORY_BLOCK, Row, executor_for, rows
+from ddpm.sampling.executor import Row, executor_for, rows
 from ddpm.system import distribute
 from ddpm.training.step import TrainStep
 from ddpm.training.trainer import Trainer
@@ -33,13 +33,13 @@ def distinct_presets():
     )
 
 
-def replicated_operations(graph):
+def replicated_operations(graph, inside=False):
     for operation in graph.get_operations():
-        if "_tpu_replicate" in operation.node_def.attr:
+        replicated = inside or "_tpu_replicate" in operation.node_def.attr
+        if replicated:
             yield operation
-        elif operation.type == "While":
-            body = graph._get_function(operation.get_attr("body").name)
-            yield from replicated_operations(body.graph)
+        if operation.type.endswith("While"):
+            yield from replicated_operations(graph._get_function(operation.get_attr("body").name).graph, replicated)
 
 
 def trace_everything(config, strategy, features, network=None):
@@ -48,15 +48,17 @@ def trace_everything(config, strategy, features, network=None):
         model = DiffusionModel(config, network)
     shape, zero = (config.train.batch_size, *config.data.shape), tf.constant(0, tf.int64)
     batch = tf.zeros(shape, tf.uint8), tf.zeros(shape), tf.zeros(shape[:1], tf.int64), tf.zeros(shape[:1], tf.int32)
-    images, x, examples, t, past = distribute.shard(strategy, (*batch, tf.zeros([shape[0], HISTORY_BLOCK, *shape[1:]])))
-    row = Row(*map(tf.constant, rows(make_plan(model, "ancestral"))[0]))
+    images, x, examples, t, past = distribute.shard(strategy, (*batch, tf.zeros([shape[0], 1, *shape[1:]])))
+    table = Row(*map(tf.constant, rows(make_plan(model, "ancestral"))))
     conditional = config.model.conditional
     batches = iter(tf.data.Dataset.from_tensors((batch[0], {"labels": batch[3]} if conditional else {})))
     told = {"labels": t} if conditional else {}
-    inputs = {"conditions": told} | ({"guidance": tf.constant(2.0), "known": x} if conditional else {})
+    inputs = {"conditions": told, "noise": (zero, examples)} | (
+        {"guidance": tf.constant(2.0), "known": x} if conditional else {}
+    )
     traces = {
         "train": TrainStep(model).run.get_concrete_function(batches, zero, zero),
-        "sample": executor_for(model).advance.get_concrete_function(row, zero, examples, x, past, inputs),
+        "sample": executor_for(model).advance.get_concrete_function(table, tf.constant(9), x, past, inputs),
         "bound": Likelihood(model).bound_step.get_concrete_function(images, examples, t, told, zero, zero),
         "features": Embedder(load_network(str(features), strategy), strategy).step.get_concrete_function(images),
     }
@@ -83,7 +85,8 @@ def test_every_step_traces_under_tpu_strategy(small_inception, cores_per_replica
     kinds = [operation.type for operation in steps["train"]]
     assert strategy.num_replicas_in_sync == 8 // cores_per_replica
     assert kinds.count("CrossReplicaSum") == len(model.weights) + 1  # the gradients and the loss, not the average
-    assert ("XlaSharding" in kinds) == (cores_per_replica > 1)
+    for name in ("train", "sample"):
+        assert any(operation.type == "XlaSharding" for operation in steps[name]) == (cores_per_replica > 1)
 
 
 @pytest.mark.parametrize("network", [example("own_network").Transformer, Stateful])

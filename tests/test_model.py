@@ -10,7 +10,7 @@ from ddpm.data.codec import from_pixels
 from ddpm.diffusion.bound import prior_term
 from ddpm.diffusion.process import add_noise
 from ddpm.sampling.choosing import make_plan
-from ddpm.sampling.executor import HISTORY_BLOCK, apply_row, rows
+from ddpm.sampling.executor import apply_row, rows
 
 EXPECTED = reference("process")
 X0, T, NOISE = from_pixels(EXPECTED["images"]), tf.constant(EXPECTED["t"]), tf.constant(EXPECTED["noise"])
@@ -50,7 +50,7 @@ def test_bound_and_reverse_step(mean, variance):
     np.testing.assert_allclose(np.clip(model(x, T).x0, -1, 1), EXPECTED[f"{prefix}.x0"], atol=tolerance)
     table = rows(make_plan(model, "ancestral"))
     for index, t in enumerate(EXPECTED["t"]):
-        stepped, _ = apply_row(model, table[999 - t], x, tf.zeros([6, HISTORY_BLOCK, 8, 8, 3]), EXPECTED["z"])
+        stepped, _ = apply_row(model, table.at(999 - t), x, tf.zeros([6, 1, 8, 8, 3]), EXPECTED["z"])
         np.testing.assert_allclose(stepped[index], EXPECTED[f"{prefix}.x_prev"][index], atol=1e-5)
 
 

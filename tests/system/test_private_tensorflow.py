@@ -7,7 +7,8 @@ import tensorflow as tf
 from support import ROOT
 from tensorflow.python.framework import ops
 
-from ddpm.system import private_tensorflow
+import ddpm
+from ddpm.system import distribute, private_tensorflow
 
 
 def test_a_tape_still_takes_a_recorded_gradient():
@@ -36,9 +37,20 @@ def test_the_retracing_warning_still_has_its_switch():
 
 
 def test_the_moving_average_still_uses_the_shadows_that_it_is_given():
-    weight, shadow = tf.Variable(1.0), tf.Variable(0.0)
-    private_tensorflow.moving_average(tf.Variable(0.75), [(weight, shadow)]).apply([weight])
-    np.testing.assert_allclose(shadow, 0.25)
+    with (strategy := ddpm.strategy(cpu_replicas=2)).scope():
+        weight, shadow = tf.Variable(1.0), tf.Variable(0.0)
+    move = distribute.traced(lambda decay: private_tensorflow.move_averages(decay, [(weight, shadow)]), True)
+    distribute.on_replicas(strategy, lambda decays: move(decays[0]))(
+        distribute.shard(strategy, tf.constant([0.75, 0.5]))
+    )
+    np.testing.assert_allclose(strategy.experimental_local_results(shadow), [0.25, 0.5])  # each moved only its own
+
+
+def test_strategies_of_different_sizes_still_work_side_by_side():
+    for count in (2, 4):
+        strategy = ddpm.strategy(cpu_replicas=count)
+        total = distribute.on_replicas(strategy, lambda: tf.distribute.get_replica_context().all_reduce("SUM", 1.0))()
+        assert strategy.experimental_local_results(total)[0] == count
 
 
 def test_no_other_module_reaches_into_tensorflow():

@@ -96,14 +96,10 @@ def test_callbacks_hear_of_everything_and_can_stop_the_run(train, tmp_path):
     settings = {"train.summary_every": 2, "train.sample_every": 4, "evaluate": {"every": 4, "metrics": "loss"}}
     stopper, listener = Recorder(stop_at=("evaluation", 4)), Recorder()
     model = train(settings | {"train.steps": 99}, callbacks=[stopper, listener])
-    assert [event[:2] for event in listener.events] == [
-        ("step", 2),
-        ("step", 4),
-        ("checkpoint", 4),
-        ("samples", 4),
-        ("evaluation", 4),
-    ]
-    _, values, path, images, results = (event[2] for event in listener.events)
+    (path,) = (value for event, _, value in listener.events if event == "checkpoint")  # it comes whenever it is whole
+    others = [event for event in listener.events if event[0] != "checkpoint"]
+    assert [event[:2] for event in others] == [("step", 2), ("step", 4), ("samples", 4), ("evaluation", 4)]
+    _, values, images, results = (event[2] for event in others)
     assert values["train/loss"] == scalars(tmp_path / "run")[1]["train/loss"]
     assert results["loss"] == ddpm.evaluate(model, "loss")["loss"] and model.origin.step == 4
     np.testing.assert_array_equal(images, ddpm.sample(model, 4, steps=12))
@@ -122,10 +118,11 @@ def test_a_failing_callback_costs_no_steps(train, tmp_path):
 
 def test_the_scalars_of_a_resumed_run_are_the_unbroken_ones(train, tmp_path):
     settings = {"train.steps": 9, "train.summary_every": 3, "train.sample_every": 4, "train.sample_count": 1}
-    train(settings, "unbroken")
+    train(settings | {"train.checkpoint_secs": 0, "train.keep_checkpoints": 9}, "unbroken")
     run = shutil.copytree(tmp_path / "unbroken", tmp_path / "run")
-    for step in (8, 9):  # back to the middle of a row's steps
-        shutil.rmtree(run / "checkpoints" / f"step-{step:08d}")
+    for step, path in checkpoints.step_folders(str(run)).items():
+        if step > 4:  # back to the middle of a row's steps
+            shutil.rmtree(path)
     (run / "scalars.csv").write_text((run / "scalars.csv").read_text() + "1")  # and a line that a kill cut short
     train(settings)
     assert [row["step"] for row in scalars(run)] == [3, 6, 9]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from ddpm.training.callbacks import Callback
 
 if TYPE_CHECKING:
     from ddpm.diffusion.losses import Loss
-    from ddpm.model import DiffusionModel
     from ddpm.networks.building import Network
     from ddpm.system.distribute import Strategy
 
@@ -35,20 +34,23 @@ def train(
     loss: Loss | None = None,
     callbacks: Sequence[Callback] = (),
     profile: bool = False,
+    dry_run: bool = False,
     strategy: Strategy | None = None,
-) -> DiffusionModel:
+) -> Any:
     """Train, or resume the run in `workdir`, and return the model with its averaged weights.
 
-    docs/extending.md explains `network`, `loss` and `callbacks`.
+    docs/extending.md explains `network`, `loss` and `callbacks`. With `dry_run` it takes only a few steps, writes
+    nothing, and returns a forecast of the run's time, memory and disk.
     """
     settings, array = load_config(config, overrides), data if isinstance(data, np.ndarray) else None
     if data is not None and not isinstance(data, np.ndarray):
         settings = load_config(settings, {"data.source": files.normalise(data)})
     if not settings.data.source and array is None:
         raise UserError(f"There are no images to train on. Give {option.data}, or set data.source.")
-    files.check_writable(folder := run_folder(config, workdir))
+    if not files.is_remote(folder := run_folder(config, workdir)):  # a URL is checked once TensorFlow has loaded
+        files.check_writable(folder)
     strategy = chosen(strategy)
-    return deferred.runs.train(settings, folder, strategy, array, init_from, network, loss, callbacks, profile)
+    return deferred.runs.train(settings, folder, strategy, array, init_from, network, loss, callbacks, profile, dry_run)
 
 
 def run_folder(config: ConfigSource, workdir: files.PathLike | None) -> str:

@@ -53,8 +53,8 @@ def _write_out(function: Callable, given: Given, inputs: list[str]) -> None:
 
 
 def _train(function: Callable, given: Given, _: list[str]) -> None:
-    function(strategy=_strategy(given), **given)
-    print(run_folder(given["config"], given.get("workdir")))
+    result = function(strategy=_strategy(given), **given)
+    print(result if given.get("dry_run") else run_folder(given["config"], given.get("workdir")))
 
 
 def _prepare(function: Callable, given: Given, _: list[str]) -> None:
@@ -111,7 +111,7 @@ COMMANDS = {
     "train": Command(
         "Train a model, or resume its run.",
         ddpm.train,
-        f"config workdir data init_from profile set {DEVICES} code",
+        f"config workdir data init_from profile dry_run set {DEVICES} code",
         _train,
         ("config",),
     ),

@@ -26,6 +26,7 @@ FLAGS = {
     "cores_per_replica": Flag(WHOLE, "Split each image across this many TPU cores."),
     "cpu_replicas": Flag(WHOLE, "Split the CPU into this many replicas, to rehearse a distributed run."),
     "data": Flag(TEXT, "The images: a folder, zip, array file, TFRecords or tensorflow-datasets name."),
+    "dry_run": Flag(SWITCH, "Check everything, take a few steps, and print the run's time, memory and disk."),
     "exact": Flag(SWITCH, "Sum bits/dim over every timestep instead of estimating it."),
     "features": Flag(TEXT, "inception, dinov2, or the Inception graph's file. Default: evaluate.features."),
     "format": Flag(TEXT, "ddpm, diffusers, or saved_model, which has the sampler below built in."),

@@ -236,7 +236,7 @@ class TrainConfig(Section):
     sample_count: Annotated[Count, Field(le=1024)] = 16
     """Images in each grid."""
     checkpoint_secs: Annotated[Number, Field(ge=0)] = 600
-    """Seconds between checkpoints; there is also one at the end."""
+    """Seconds between checkpoints; there is also one at the end. At 0, training waits for each before the next."""
     keep_checkpoints: Annotated[Count, Field(ge=2)] = 3
     """How many of the newest checkpoints stay. One that ended a run always stays."""
     keep_snapshots: Natural = 12

@@ -52,7 +52,8 @@ class Embedder:
 
         most, width = self.batch_size, self.network.width
         compute = functools.partial(map_images, self.strategy, f"Features of {name}", embed_batch, images, count, most)
-        key, shape = [self.network.digest, identity], (count, width + self.network.classes)
+        key = [self.network.digest, identity, distribute.best_products(self.strategy)]
+        shape = count, width + self.network.classes
         rows = space.rows("features", key, shape, np.float32, compute, keep)
         features = scores.Vectors(lambda indices: rows.read(indices)[:, :width], np.arange(count))
         return Embedded(rows, features, scores.Vectors(lambda indices: rows.read(indices)[:, width:], np.arange(count)))

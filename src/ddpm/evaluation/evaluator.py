@@ -1,6 +1,9 @@
 """The `Evaluator`: scores a model, or a set of images, on the strategy that it is given."""
 
+import functools
 import hashlib
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -62,8 +65,13 @@ class Evaluator:
             if isinstance(reference, str):
                 statistics.read(reference, self.embedder.network.name, self.embedder.network.width)
 
-    def evaluate(self, model: DiffusionModel, folder: str | None = None, again: bool = False) -> Report:
-        """Results that `folder` holds for the same weights and settings stand, unless `again`. New ones go there."""
+    def evaluate(
+        self, model: DiffusionModel, folder: str | None = None, again: bool = False, writer: Callable = operator.call
+    ) -> Report:
+        """Results that `folder` holds for the same weights and settings stand, unless `again`.
+
+        New ones go there, by a function that `writer` calls now or later.
+        """
         names = {*self.settings.metrics, *(["loss"] if self.validation else [])}
         job = self._job(model) if self._needing(Needs.SAMPLES) else None
         report = self._blank_report(model, names, job)
@@ -82,7 +90,7 @@ class Evaluator:
             if job:
                 samples = stored_samples(space, model, job)
                 self._add_samples(evidence, samples, samples.path.name)
-            return self._measure(evidence, names, folder)
+            return self._measure(evidence, names, folder, writer)
 
     def evaluate_images(self, images: ImageSet, count: int, folder: str | None = None) -> Report:
         if needy := self._needing(Needs.MODEL):
@@ -95,7 +103,7 @@ class Evaluator:
         with Workspace(self.strategy) as space:
             evidence, chosen = Evidence(space, report, self.settings, self._references), images.subset(count)
             self._add_samples(evidence, chosen, chosen.digest)
-            return self._measure(evidence, set(self.settings.metrics), folder)
+            return self._measure(evidence, set(self.settings.metrics), folder, operator.call)
 
     def save_statistics(self, path: str) -> None:
         if self.embedder is None or self.reference is None:
@@ -117,12 +125,12 @@ class Evaluator:
     def _needing(self, need: Needs) -> list[str]:
         return sorted(name for name in self.settings.metrics if need in METRICS[name].needs)
 
-    def _measure(self, evidence: Evidence, names: set[str], folder: str | None) -> Report:
+    def _measure(self, evidence: Evidence, names: set[str], folder: str | None, writer: Callable) -> Report:
         for metric in (metric for name, metric in METRICS.items() if name in names):
             evidence.report.scores.update(metric.measure(evidence))
         self._note_leak(evidence.report)
         if folder is not None and distribute.is_chief(self.strategy):
-            evidence.report.save(folder)
+            writer(functools.partial(evidence.report.save, folder))
         return evidence.report
 
     def _blank_report(self, model: DiffusionModel, names: set[str], job: Job | None) -> Report:
@@ -172,6 +180,8 @@ class Evaluator:
             "features": network and network.name,
             "features_digest": network and network.digest[:16],
         }
+        if distribute.device_kind(self.strategy) != "CPU":
+            described["products"] = distribute.best_products(self.strategy)
         for name, data in (("reference", self.reference), ("validation", self.validation)):
             if isinstance(data, ImageSet):
                 described |= {name: data.name, f"{name}_count": data.count, f"{name}_digest": data.digest[:16]}

@@ -138,6 +138,7 @@ class Likelihood:
             images.digest,
             [values.tolist() for values in conditions.values()],
             seed,
+            distribute.best_products(self.strategy),
         ]
         rows = space.rows("measurements", key, (count, len(times(0)), outputs), np.float32, compute)
         return rows.read(range(count))

@@ -1,4 +1,4 @@
-"""Running a function over every image of a set, across the replicas."""
+"""Running a function over every image of a set, across the replicas and in true float32."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +26,7 @@ def map_images(
         batches = iter(evaluation_batches(images, size, first, count, distribute.host_share(strategy, size)))
     with progress.bar(description, count, "image", initial=first, leave=False) as bar:
         for batch, numbers, real in batches:
-            rows = function(*distribute.shard(strategy, (batch, numbers)))[real.numpy()]
+            with distribute.full_float32():
+                rows = function(*distribute.shard(strategy, (batch, numbers)))[real.numpy()]
             bar.update(len(rows))
             yield rows

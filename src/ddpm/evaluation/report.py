@@ -63,7 +63,7 @@ class Report:
         numbers = {name: value for name, value in self.scores.items() if isinstance(value, float)}
         pictures = {name: viewable(picture) for name, picture in self.pictures.items()}
         shown: dict[str, Any] = {f"evaluation/{name}": value for name, value in {**numbers, **pictures}.items()}
-        Summaries(os.path.dirname(path)).write(self.step or 0, shown)
+        Summaries(os.path.dirname(path)).write({self.step or 0: shown})
         for name, picture in self.pictures.items():
             write_png(f"{path.removesuffix('.json')}-{name}.png", picture)
         files.write(path, json.dumps(self.as_dict(), indent=1).encode())

@@ -66,12 +66,12 @@ def step_path(workdir: str, step: int, folder: str = FOLDER) -> str:
 def write(
     path: str, step: int, config: Config, groups: Mapping[str, Mapping[str, Any]], notes: Mapping[str, Any]
 ) -> None:
-    """`groups` holds variables by name. Until the manifest is there, the folder counts for nothing."""
+    """`groups` holds variables or arrays by name. Until the manifest is there, the folder counts for nothing."""
     intent = {"crc32": dict.fromkeys(f"{group}.safetensors" for group in groups)}
     files.write(os.path.join(path, UNFINISHED), json.dumps(intent).encode())  # it names the files as a manifest does
     checksums = {}
     for group, values in groups.items():
-        content = safetensors.numpy.save({name: np.asarray(variable.numpy()) for name, variable in values.items()})
+        content = safetensors.numpy.save(as_arrays(values))
         files.write(os.path.join(path, f"{group}.safetensors"), content)
         checksums[f"{group}.safetensors"] = zlib.crc32(content)
     settings = config.model_dump(mode="json")
@@ -86,6 +86,11 @@ def write(
     }
     files.write(os.path.join(path, MANIFEST), json.dumps(manifest, indent=1).encode())
     files.remove(os.path.join(path, UNFINISHED))
+
+
+def as_arrays(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A variable is copied, so training may go on changing it."""
+    return {name: v if isinstance(v, np.ndarray) else np.asarray(v.numpy()) for name, v in values.items()}
 
 
 def _model_checksum(settings: Mapping[str, Any]) -> int:

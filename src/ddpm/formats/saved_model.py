@@ -22,15 +22,15 @@ def write(path: str, source: DiffusionModel, **sampler: Any) -> None:
     plan, model = make_plan(source, **sampler), source.fresh_copy()  # outside any strategy, so its variables are plain
     model.assign_weights({name: weight.numpy() for name, weight in source.named_weights().items()})
     shape, classes = model.codec.shape, model.config.model.classes
-    table = Row(*(tf.constant(column) for column in zip(*rows(plan), strict=True)))
+    table = Row(*map(tf.constant, rows(plan)))
     batch_size = model.inference_batch(1, plan.guidance, "CPU")
 
     def draw_batch(seed: tf.Tensor, examples: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         denoise = guided(model, {"labels": labels} if classes else {}, None if plan.guidance == 1 else plan.guidance)
 
         def advance(i: tf.Tensor, x: tf.Tensor, past: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            fresh = noise(Purpose.SAMPLING_NOISE, seed, i, examples, shape)
-            return i + 1, *apply_row(denoise, Row(*(column[i] for column in table)), x, past, fresh)
+            fresh = noise(Purpose.SAMPLING_NOISE, seed, i, examples, shape) if plan.noise_coefficients.any() else None
+            return i + 1, *apply_row(denoise, table.at(i), x, past, fresh)
 
         x = noise(Purpose.STARTING_NOISE, seed, 0, examples, shape)
         past = tf.stack([tf.zeros_like(x)] * table.x0_coefficients.shape[1], axis=1)

@@ -9,6 +9,7 @@ import errno
 import glob
 import importlib
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -22,6 +23,8 @@ from ddpm.system.runtime import load_tensorflow
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
+# An account may have rights to a bucket's objects, and none to ask about the bucket itself.
+OBJECT_STORE, BUCKET = "gs://", re.compile(r"gs://[^/]+/?")
 
 
 def normalise(path: PathLike) -> str:
@@ -86,6 +89,8 @@ class Status(NamedTuple):
 
 def status(path: str) -> Status:
     """Unlike `gfile.isdir`, this doesn't take a failed request for a missing folder."""
+    if BUCKET.fullmatch(path):
+        return Status("folder")
     try:
         if is_remote(path):
             remote = _remote("stat", path)
@@ -133,7 +138,10 @@ def matching(pattern: str) -> list[str]:
 
 
 def make_folder(path: str) -> None:
-    if is_remote(path):
+    if path.startswith(OBJECT_STORE):
+        if not BUCKET.fullmatch(path):
+            _remote("mkdir", path)  # it needs no parents, and `makedirs` would look for them up to the bucket
+    elif is_remote(path):
         _remote("makedirs", path)
     else:
         os.makedirs(path or ".", exist_ok=True)
@@ -178,13 +186,15 @@ def writing(path: str, sync: bool = True) -> Iterator[IO[bytes]]:
     """A seekable file that appears at `path` whole or not at all. `sync` makes that hold through a power cut."""
     path = resolved(path) if os.path.islink(path) else path
     folder, name = os.path.split(path)
-    make_folder(folder)
+    if not path.startswith(OBJECT_STORE):
+        make_folder(folder)
     if is_remote(path):
         # An upload becomes visible only once complete.
         with tempfile.NamedTemporaryFile() as staged:
             yield staged
             staged.flush()
-            _remote("copy", staged.name, path, True)
+            with _gfile(path) as gfile:
+                gfile.copy(staged.name, path, True)
         return
     partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
@@ -209,12 +219,16 @@ def is_partial(name: str, of: str) -> bool:
 
 
 def check_writable(folder: str) -> None:
-    if is_remote(folder):
-        return
-    nearest = os.path.abspath(folder)
-    while not os.path.exists(nearest):
-        nearest = os.path.dirname(nearest)
+    """It leaves nothing behind, not even the folder."""
+    nearest = absolute(folder)
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        while not nearest.startswith(OBJECT_STORE) and not exists(nearest) and "/" in nearest.split("://")[-1]:
+            nearest = os.path.dirname(nearest)
+        if not is_remote(folder):
+            tempfile.TemporaryFile(dir=nearest).close()
+            return
+        write(probe := os.path.join(nearest, f".{uuid.uuid4().hex[:8]}{PARTIAL}"), b"")
+        remove(probe)
     except OSError as error:
-        raise UserError(f"Can't write in '{folder or '.'}' ({error.strerror}). Choose another place.") from None
+        remedy = "Check the name and your account's rights" if is_remote(folder) else "Choose another place"
+        raise UserError(f"Can't write in '{folder or '.'}' ({error.strerror}). {remedy}.") from None

@@ -31,7 +31,8 @@ def check(path: str, overwrite: bool, replaced: Replaced | None = None) -> None:
         raise UserError(
             f"'{path}' already exists. Choose another {option.out}, or add {option.overwrite} to replace it."
         )
-    files.check_writable(path if folder else os.path.dirname(path))
+    if not files.is_remote(path):  # there, taking the lease finds out
+        files.check_writable(path if folder else os.path.dirname(path))
 
 
 def is_unfinished(folder: str) -> bool:
@@ -148,7 +149,8 @@ def _clear_up(path: str, folder: bool) -> None:
     """Deal with what a killed job left."""
     parent, name = os.path.split(path)
     if not folder:
-        for left in (found for found in files.names_in(parent) if files.is_partial(found, name)):
+        beside = [] if files.is_remote(path) else files.names_in(parent)  # an upload leaves nothing half-written
+        for left in (found for found in beside if files.is_partial(found, name)):
             files.remove(os.path.join(parent, left))
     elif files.exists(retired := _hidden(path, ".replaced", folder)):
         if files.exists(path):

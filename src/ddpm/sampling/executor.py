@@ -1,6 +1,7 @@
-"""Runs any `Plan` on the model's replicas. One row is compiled; the host steps through the table."""
+"""Runs any `Plan` on the model's replicas. One row is compiled, and a loop in the graph steps through the table."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
@@ -18,8 +19,8 @@ from ddpm.sampling.plan import Plan
 from ddpm.system import distribute, progress, randomness
 from ddpm.system.randomness import Purpose
 
-# Tables are padded to a multiple of this many past calls, so that nearly all share one trace.
-HISTORY_BLOCK = 16
+# The most rows that one dispatch from Python takes. A CPU is slow enough to show progress after each.
+ROWS_AT_ONCE = {"CPU": 1, "GPU": 50, "TPU": 50}
 
 
 class Job(NamedTuple):
@@ -40,6 +41,8 @@ class Job(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One row of a plan or, with an array in each field, several."""
+
     number: Any
     t: Any
     x_coefficients: Any
@@ -48,32 +51,32 @@ class Row(NamedTuple):
     tolerance: Any
     noise_from_model: Any
 
+    def at(self, index: Any) -> "Row":
+        return Row(*(tf.gather(column, index) for column in self))
 
-def rows(plan: Plan) -> list[Row]:
+
+def rows(plan: Plan) -> Row:
+    """Whole numbers are int64, as TensorFlow keeps int32 in the host's memory."""
     tolerance = np.full(len(plan), 1e-20 if plan.clip else np.inf) if plan.tolerance is None else plan.tolerance
-    a, b, c = (
-        column.astype(np.float32) for column in (plan.x_coefficients, plan.x0_coefficients, plan.noise_coefficients)
-    )
-    b = np.pad(b, [(0, 0), (0, -b.shape[1] % HISTORY_BLOCK)])
-    from_model = np.float32(plan.noise_from_model)
-    return [
-        Row(np.int32(i), np.int32(t), a[i], b[i], c[i], np.float32(tolerance[i]), from_model)
-        for i, t in enumerate(plan.t)
-    ]
+    from_model = np.full(len(plan), plan.noise_from_model)
+    floats = plan.x_coefficients, plan.x0_coefficients, plan.noise_coefficients, tolerance, from_model
+    return Row(np.arange(len(plan)), plan.t.astype(np.int64), *(column.astype(np.float32) for column in floats))
 
 
-def apply_row(denoise: Denoiser, row: Row, x: tf.Tensor, past: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, ...]:
+def apply_row(
+    denoise: Denoiser, row: Row, x: tf.Tensor, past: tf.Tensor, noise: tf.Tensor | None
+) -> tuple[tf.Tensor, ...]:
     """The next x, and `past` ([B, calls, H, W, C], newest first) with this call's x0 pushed onto it."""
-    x0, log_variance = denoise(x, tf.fill(tf.shape(x)[:1], row.t))
+    x0, log_variance = denoise(x, tf.fill(tf.shape(x)[:1], tf.cast(row.t, tf.int32)))
     clipped = tf.clip_by_value(x0, -1, 1)
     excess = tf.sqrt(tf.reduce_mean(tf.square(x0 - clipped), axis=[1, 2, 3], keepdims=True))
     # Clipping sets in gradually, up to twice the tolerance. An infinity becomes a NaN here, and is caught at the end.
     x0 = clipped + tf.clip_by_value(2 - excess / row.tolerance, 0, 1) * (x0 - clipped)
     past = tf.concat([x0[:, None], past[:, :-1]], axis=1)
-    spread = row.noise_coefficients * tf.exp(0.5 * row.noise_from_model * log_variance)
-    return row.x_coefficients * x + tf.reduce_sum(
-        row.x0_coefficients[:, None, None, None] * past, axis=1
-    ) + spread * noise, past
+    x = row.x_coefficients * x + tf.reduce_sum(row.x0_coefficients[:, None, None, None] * past, axis=1)
+    if noise is not None:
+        x += row.noise_coefficients * tf.exp(0.5 * row.noise_from_model * log_variance) * noise
+    return x, past
 
 
 def noise(purpose: Purpose, seed: tf.Tensor, row: tf.Tensor, examples: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
@@ -87,30 +90,23 @@ class Executor:
         alone_on_cpu = strategy.num_replicas_in_sync == 1 and distribute.device_kind(strategy) == "CPU"
         self.precomputed = Precomputed(model.network) if alone_on_cpu else None
         network = self.precomputed.network if self.precomputed else model.network
-        denoise = functools.partial(
-            DiffusionModel.denoise, cast(Any, weakref.proxy(model)), network
-        )  # the model owns its executor
-
-        def advance(
-            row: Row, seed: tf.Tensor, examples: tf.Tensor, x: tf.Tensor, past: tf.Tensor, inputs: dict[str, Any]
-        ) -> Any:
-            denoiser = guided(denoise, inputs["conditions"], inputs.get("guidance"))
-            denoiser = keeping(denoiser, inputs["known"]) if "known" in inputs else denoiser
-            fresh = noise(Purpose.SAMPLING_NOISE, seed, row.number, examples, shape)
-            x, past = apply_row(denoiser, row, distribute.across_cores(strategy, x), past, fresh)
-            return x, past, past[:, 0]
-
+        # Only a weak reference, as the model owns its executor.
+        self._denoise = functools.partial(DiffusionModel.denoise, cast(Any, weakref.proxy(model)), network)
+        self.take_row = distribute.compiled(strategy, self._take_row)
+        self.advance = distribute.traced(lambda *arguments: strategy.run(self._take_rows, arguments))
         self.start = distribute.on_replicas(
             strategy, lambda seed, examples: noise(Purpose.STARTING_NOISE, seed, 0, examples, shape)
         )
-        self.advance = distribute.on_replicas(strategy, advance)
 
-    def run(self, job: Job, examples: np.ndarray) -> Iterator[tuple[Any, Any]]:
-        """One global batch. After each row, yields x and the predicted x0, still on the replicas."""
+    def run(self, job: Job, examples: np.ndarray, pauses: Sequence[int] = ()) -> Iterator[tuple[int, Any, Any]]:
+        """One global batch. It yields the number of rows done, x and the predicted x0, still on the replicas.
+
+        It yields at the end, after each number of rows in `pauses`, and every so often in between.
+        """
         numbers, table = examples[distribute.host_share(self.strategy, len(examples))].astype(np.int64), rows(job.plan)
         arrays = {"conditions": dict(job.conditions)} | ({} if job.known is None else {"known": job.known})
         inputs = tf.nest.map_structure(lambda array: array[numbers % len(array)], arrays)
-        past = np.zeros((len(numbers), len(table[0].x0_coefficients), *self.shape), np.float32)
+        past = np.zeros((len(numbers), table.x0_coefficients.shape[1], *self.shape), np.float32)
         keyed = [n if job.noise_numbers is None else job.noise_numbers[n] for n in (numbers, 0 * numbers)]
         own, shared, past, inputs = distribute.shard(self.strategy, (*keyed, past, inputs))
         if job.plan.guidance != 1:
@@ -120,10 +116,34 @@ class Executor:
             x = self.start(seed, own if job.shared_rows is None else shared)
         else:
             x = distribute.shard(self.strategy, job.start[numbers])
-        for row in table:
-            noise_of = shared if row.number < (job.shared_rows or 0) else own
-            x, past, x0 = self.advance(Row(*map(tf.constant, row)), seed, noise_of, x, past, inputs)
-            yield x, x0
+        most, shared_rows = ROWS_AT_ONCE[distribute.device_kind(self.strategy)], job.shared_rows or 0
+        stops = sorted({*range(0, len(job.plan), most), *pauses, shared_rows, len(job.plan)})
+        for first, stop in itertools.pairwise(stops):
+            if job.plan.noise_coefficients.any():
+                inputs["noise"] = seed, shared if first < shared_rows else own
+            padded = np.minimum(first + np.arange(most), stop - 1)  # so that the step count never causes a trace
+            part = Row(*(tf.constant(column[padded]) for column in table))
+            x, past, x0 = self.advance(part, tf.constant(stop - first), x, past, inputs)
+            yield stop, x, x0
+
+    def _take_rows(self, table: Row, count: tf.Tensor, x: tf.Tensor, past: tf.Tensor, inputs: dict[str, Any]) -> Any:
+        """The host counts the rows for the loop and the device for itself, so that neither waits for the other."""
+
+        def body(done: tf.Tensor, *state: tf.Tensor) -> Any:
+            return done + 1, *self.take_row(table, *state, inputs)
+
+        start = 0, tf.constant(0, tf.int64), x, past
+        _, _, x, past = tf.while_loop(lambda done, *_: done < count, body, start, parallel_iterations=1)
+        return x, past, past[:, 0]
+
+    def _take_row(self, table: Row, index: tf.Tensor, x: tf.Tensor, past: tf.Tensor, inputs: dict[str, Any]) -> Any:
+        row, fresh = table.at(index), None
+        denoiser = guided(self._denoise, inputs["conditions"], inputs.get("guidance"))
+        denoiser = keeping(denoiser, inputs["known"]) if "known" in inputs else denoiser
+        if "noise" in inputs:
+            seed, examples = inputs["noise"]
+            fresh = noise(Purpose.SAMPLING_NOISE, seed, row.number, examples, self.shape)
+        return index + 1, *apply_row(denoiser, row, distribute.across_cores(self.strategy, x), past, fresh)
 
 
 _executors: weakref.WeakKeyDictionary[DiffusionModel, Executor] = weakref.WeakKeyDictionary()
@@ -151,10 +171,12 @@ def generate(
     with progress.bar("Sampling", len(starts) * len(job.plan), "call", leave=False) as bar:
         for start in starts:
             examples, frames = np.minimum(np.arange(start, start + size), job.num - 1), []  # the last batch is padded
-            for row, (x, x0) in enumerate(executor.run(job, examples)):  # noqa: B007
-                if shown_rows and row in shown_rows:
+            pauses, shown = [row + 1 for row in shown_rows or ()], 0
+            for done, x, x0 in executor.run(job, examples, pauses):  # noqa: B007
+                if done in pauses:
                     frames.append(distribute.gather(strategy, x0))
-                bar.update()
+                bar.update(done - shown)
+                shown = done
             samples = distribute.gather(strategy, x)
             yield (samples if shown_rows is None else np.stack([*frames, samples], axis=1))[: job.num - start]
 
@@ -173,5 +195,6 @@ def stored_samples(space: Workspace, model: DiffusionModel, job: Job) -> Rows:
     """The samples as pixels on disk, continuing any that an interrupted job left."""
     asked = [np.asarray(value).tolist() for value in tf.nest.flatten(job[1:])]
     key = [model.digest(), model.config.model.precision, job.plan.digest(), job.plan.guidance, asked]
+    key.append(distribute.device_kind(model.distribute_strategy))  # each kind rounds its own way
     shape = (job.num, *model.config.data.shape)
     return space.rows("samples", key, shape, np.uint8, lambda first: map(model.to_pixels, generate(model, job, first)))

@@ -1,16 +1,22 @@
 """Choosing a `tf.distribute` strategy, and moving batches to and from its replicas."""
 
+import contextlib
+import functools
+import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from ddpm.errors import UserError, first_line, option
-from ddpm.system import private_tensorflow
+from ddpm.system import private_tensorflow, progress
+from ddpm.system.runtime import on_this_machine
 
 Strategy: TypeAlias = tf.distribute.Strategy
+# The second shows in a container that was not given the GPU, and the third under WSL.
+NVIDIA_DEVICES = ("/dev/nvidia[0-9]*", "/proc/driver/nvidia/gpus/*", "/usr/lib/wsl/lib/libcuda.so*")
 
 
 def make_strategy(
@@ -23,7 +29,8 @@ def make_strategy(
         devices = _split_cpu(cpu_replicas)
         if cpu_replicas == 1:
             return tf.distribute.OneDeviceStrategy(devices[0])
-        return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+        return private_tensorflow.mirrored_strategy(devices)
+    _report_unusable_gpu()
     if os.environ.get("TF_CONFIG"):
         try:
             return tf.distribute.MultiWorkerMirroredStrategy()
@@ -35,6 +42,17 @@ def make_strategy(
     if len(gpus) > 1:
         return tf.distribute.MirroredStrategy()
     return tf.distribute.OneDeviceStrategy("/GPU:0" if gpus else "/CPU:0")
+
+
+def _report_unusable_gpu() -> None:
+    """TensorFlow's own warning is hidden with the rest of its logs."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not hidden and not tf.config.list_physical_devices("GPU") and any(map(glob.glob, NVIDIA_DEVICES)):
+        progress.say(
+            "This machine has an NVIDIA GPU that TensorFlow can't use, so this runs on the CPU. Install CUDA's "
+            'libraries with `pip install ".[gpu]"`, or give Docker `--gpus all`. TF_CPP_MIN_LOG_LEVEL=0 shows what '
+            "failed to load."
+        )
 
 
 def _connect_tpu(address: str, cores_per_replica: int) -> Strategy:
@@ -94,6 +112,28 @@ def device_kind(strategy: Strategy) -> str:
     return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type or "CPU"
 
 
+def drives_workers(strategy: Strategy) -> bool:
+    """Whether the devices belong to other processes, which this one sends its graphs to, as on a pod."""
+    job = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).job
+    return job not in (None, "localhost") and not has_workers(strategy)
+
+
+@contextlib.contextmanager
+def full_float32() -> Iterator[None]:
+    """Otherwise a recent GPU multiplies float32 as TF32, and a TPU as bfloat16. A function must first run in here."""
+    earlier = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(earlier)
+
+
+def best_products(strategy: Strategy) -> str:
+    """The precision of products under `full_float32`, which can't reach the workers of a pod."""
+    return "bfloat16" if device_kind(strategy) == "TPU" and drives_workers(strategy) else "float32"
+
+
 def traced(function: Callable, jit_compile: bool = False) -> Callable:
     """A `tf.function` whose graphs are freed with it. It is meant to be traced once for each batch size."""
 
@@ -117,7 +157,11 @@ def compiled(strategy: Strategy, function: Callable) -> Callable:
 def on_replicas(strategy: Strategy, function: Callable) -> Callable:
     """`function` as one graph that runs it on every replica."""
     function = compiled(strategy, function)
-    return traced(lambda *arguments: strategy.run(function, arguments))
+
+    def on_one(*arguments: Any) -> Any:  # given a `tf.function`, a strategy may put all replicas inside it
+        return function(*arguments)
+
+    return traced(lambda *arguments: strategy.run(on_one, arguments))
 
 
 def has_workers(strategy: Strategy) -> bool:
@@ -156,7 +200,36 @@ def shard(strategy: Strategy, share: Any) -> Any:
 
 def gather(strategy: Strategy, per_replica: Any) -> np.ndarray:
     """The whole batch, in order, on every host."""
-    return strategy.gather(per_replica, axis=0).numpy()
+    if has_workers(strategy):
+        return _gathering(strategy)(per_replica).numpy()
+    return np.concatenate(strategy.experimental_local_results(per_replica))
+
+
+@functools.cache
+def _gathering(strategy: Strategy) -> Callable:
+    """Called eagerly, `strategy.gather` would trace a new function each time, and never free it."""
+    return traced(lambda per_replica: strategy.gather(per_replica, axis=0))
+
+
+def feed(strategy: Strategy, make: Callable[[], tf.data.Dataset]) -> Iterator:
+    """An iterator for `next_batch`, over an endless data set of this process's share of each batch.
+
+    Where it can, it copies the coming batches to the devices while they work.
+    """
+    if device_kind(strategy) == "TPU" or drives_workers(strategy):  # a distributed data set would run on the workers
+        with on_this_machine():
+            return iter(make())
+    shares = make()
+    each = tf.nest.flatten(shares.element_spec)[0].shape[0] // len(local_replicas(strategy))
+    # Unless it is known to be endless, the iterator asks at every step whether the data has ended.
+    parts = shares.rebatch(each, drop_remainder=True).repeat()
+    ahead = tf.distribute.InputOptions(experimental_fetch_to_device=True, experimental_per_replica_buffer_size=2)
+    return iter(strategy.distribute_datasets_from_function(lambda _: parts, ahead))
+
+
+def next_batch(strategy: Strategy, batches: Iterator) -> Any:
+    batch = next(batches)
+    return batch if isinstance(batches, tf.distribute.DistributedIterator) else shard(strategy, batch)
 
 
 def from_all_hosts(strategy: Strategy, value: int) -> np.ndarray:

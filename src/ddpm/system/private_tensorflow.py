@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib, values_util
 from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 
@@ -45,10 +46,28 @@ def allow_retracing(function: Callable) -> None:
     function._omit_frequent_tracing_warning = True  # type: ignore[attr-defined]
 
 
-def moving_average(
-    decay: tf.Variable, shadows: Iterable[tuple[tf.Variable, tf.Variable]]
-) -> tf.train.ExponentialMovingAverage:
-    """One that is given each weight's shadow, as it fails to make them for weights that span several TPU cores."""
+def move_averages(decay: tf.Tensor, shadows: Sequence[tuple[tf.Variable, tf.Variable]]) -> None:
+    """Apply `ExponentialMovingAverage` to this replica's own copy of each weight and its shadow.
+
+    Left alone it would all-reduce every weight, which XLA can't compile on a GPU, and it fails to make shadows for
+    weights that span several TPU cores.
+    """
     average = tf.train.ExponentialMovingAverage(decay)
     average._averages.update({weight.ref(): shadow for weight, shadow in shadows})
-    return average
+    # This is the state that `strategy.extended.update` sets up for each copy, without leaving the replica's graph.
+    replica, strategy = values_util.get_current_replica_id_as_int(), tf.distribute.get_strategy()
+    distribute_lib._push_per_thread_mode(distribute_lib._CrossReplicaThreadMode(strategy))
+    try:
+        with distribute_lib.UpdateContext(replica):
+            average.apply([weight for weight, _ in shadows])
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+def mirrored_strategy(devices: Sequence[str]) -> tf.distribute.MirroredStrategy:
+    """Each strategy numbers its group of devices from 1, so two of different sizes would clash in one process."""
+
+    class MirroredStrategy(tf.distribute.MirroredStrategy):
+        _collective_key_base = 1000 * len(devices)
+
+    return MirroredStrategy(devices)

@@ -5,10 +5,14 @@ noise is the same at any batch size or replica count.
 """
 
 import enum
+import math
 import zlib
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import tensorflow as tf
+
+PHILOX_MULTIPLIERS, PHILOX_KEY_STEPS, PHILOX_ROUNDS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85), 10
 
 
 class Purpose(enum.IntEnum):
@@ -42,8 +46,9 @@ def key(seed: tf.Tensor, purpose: Purpose, step: tf.Tensor, example: tf.Tensor) 
 
 def uniform(keys: tf.Tensor, shape: Sequence[int] = ()) -> tf.Tensor:
     """Float32 [B, *shape] in [0, 1), from B keys."""
-    bits = tf.map_fn(lambda one: random_bits(one, shape), keys, fn_output_signature=tf.TensorSpec(shape, tf.int32))
-    return tf.cast(tf.bitwise.bitwise_and(bits, 2**23 - 1), tf.float32) * 2.0**-23
+    count = math.prod(shape)
+    bits = tf.reshape(philox(keys, -(-count // 4))[:, :count], [-1, *shape])
+    return tf.cast(tf.cast(bits & (2**23 - 1), tf.int32), tf.float32) * 2.0**-23
 
 
 def normal(keys: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
@@ -68,3 +73,21 @@ def random_bits(one_key: tf.Tensor, shape: Sequence[int], stream: int = 0) -> tf
         alg=tf.random.Algorithm.PHILOX.value,
         dtype=tf.int32,
     )
+
+
+def philox(keys: tf.Tensor, blocks: int) -> tf.Tensor:
+    """What `random_bits` gives for each of B keys, as uint64 [B, 4 * blocks]: Philox-4x32 (Salmon et al. 2011).
+
+    TensorFlow's own operation takes one key, so it would need a loop over the examples.
+    """
+    low, half = tf.constant(2**32 - 1, tf.uint64), tf.constant(32, tf.uint64)
+    words = tf.bitcast(keys, tf.uint64)[:, :, None]
+    key0, word2 = tf.unstack(words & low, axis=1)
+    key1, word3 = tf.unstack(tf.bitwise.right_shift(words, half), axis=1)
+    word0, word1 = tf.constant(np.arange(blocks, dtype=np.uint64)), tf.constant(0, tf.uint64)
+    for _ in range(PHILOX_ROUNDS):
+        first, second = word0 * PHILOX_MULTIPLIERS[0], word2 * PHILOX_MULTIPLIERS[1]
+        word0 = (tf.bitwise.right_shift(second, half) ^ word1 ^ key0) & low
+        word2 = (tf.bitwise.right_shift(first, half) ^ word3 ^ key1) & low
+        word1, word3, key0, key1 = second, first, key0 + PHILOX_KEY_STEPS[0], key1 + PHILOX_KEY_STEPS[1]
+    return tf.reshape(tf.stack([word0, word1, word2, word3], axis=-1) & low, [-1, 4 * blocks])

@@ -1,7 +1,7 @@
 """Evaluation inside a training run, and keeping its best checkpoint."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ddpm.config import Config, load_config
@@ -35,16 +35,20 @@ def make_evaluator(config: Config, images: ImageSet, strategy: distribute.Strate
     return Evaluator(strategy, load_config(config, {"evaluate.metrics": others}), *references) if others else None
 
 
-def evaluate(evaluator: Evaluator, model: DiffusionModel, workdir: str, groups: Mapping[str, Any]) -> dict[str, Any]:
+def evaluate(
+    evaluator: Evaluator, model: DiffusionModel, workdir: str, groups: Mapping[str, Any], writer: Callable
+) -> dict[str, Any]:
     """Score the model unless that was done before, and keep `groups` as the best checkpoint if it is."""
-    report = evaluator.evaluate(model, os.path.join(workdir, "evaluation"))
+    report = evaluator.evaluate(model, os.path.join(workdir, "evaluation"), writer=writer)
     results = report.as_dict()
     if distribute.is_chief(evaluator.strategy):
         progress.say(f"Step {report.step:,}: " + ", ".join(f"{n} {results[n]:.5g}" for n in METRICS if n in results))
         if metric := next((name for name in results["metrics"] if METRICS[name].best), None):
             # It stays comparable when the run is moved, or other metrics are added.
             notes = {"metric": metric, "score": results[metric], "method": report.method("model", "metrics", "exact")}
-            _keep_if_best(os.path.join(workdir, "best"), results["step"], model.config, groups, notes)
+            arrays = {group: checkpoints.as_arrays(values) for group, values in groups.items()}
+            step = results["step"]
+            writer(lambda: _keep_if_best(os.path.join(workdir, "best"), step, model.config, arrays, notes))
     return results
 
 

@@ -19,6 +19,7 @@ from ddpm.training import resuming
 from ddpm.training import workdir as folder
 from ddpm.training.callbacks import Callback
 from ddpm.training.evaluating import make_evaluator
+from ddpm.training.forecast import Forecast, forecast
 from ddpm.training.gradients import check_batch
 from ddpm.training.objectives import Denoising
 from ddpm.training.step import TrainStep
@@ -36,10 +37,13 @@ def train(
     loss: Loss | None,
     callbacks: Sequence[Callback],
     profile: bool,
-) -> DiffusionModel:
+    dry_run: bool,
+) -> DiffusionModel | Forecast:
     """An `array` stands in for `data.source`."""
     if not all(isinstance(callback, Callback) for callback in callbacks):
         raise UserError(f"{option.callbacks} must be a list of instances of ddpm.Callback's subclasses.")
+    if distribute.is_chief(strategy):
+        files.check_writable(workdir)
     folder.check(workdir, [config.data.source if array is None else None, config.data.validation])
     config = load_config(config, building.describe(network) if network is not None else {})
     config = load_config(config, {"train.loss": building.name_of(loss)} if loss else {})
@@ -54,13 +58,15 @@ def train(
     config = resuming.with_classes(config, images, stored)
     origin = None if init_from is None else files.normalise(init_from)
     origin = files.absolute(origin) if origin and files.exists(origin) else origin
-    with folder.sole_trainer(workdir) if distribute.is_chief(strategy) else contextlib.nullcontext():
+    with folder.sole_trainer(workdir) if distribute.is_chief(strategy) and not dry_run else contextlib.nullcontext():
         with strategy.scope():
             model = DiffusionModel(config, network)
         if initial:
             warm_start(model, initial)
         step, evaluator = TrainStep(model, Denoising(model, loss)), make_evaluator(config, images, strategy)
         trainer = Trainer(step, images, workdir, evaluator, origin, callbacks)
+        if dry_run:
+            return forecast(trainer)
         if array is not None and trainer.is_chief:
             folder.keep_array(str(config.data.source), array)
         return trainer.train(profile)

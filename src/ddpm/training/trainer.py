@@ -20,10 +20,10 @@ from ddpm.formats import checkpoints
 from ddpm.io import files
 from ddpm.model import DiffusionModel, Origin, assign_all
 from ddpm.system import distribute, progress
-from ddpm.system.runtime import on_this_machine
-from ddpm.training import evaluating, reporting, retention
+from ddpm.training import evaluating, reporting
 from ddpm.training.callbacks import Callback
 from ddpm.training.resuming import check_same_run
+from ddpm.training.saving import Saver
 from ddpm.training.step import TrainStep
 from ddpm.training.stopping import StopRequest
 
@@ -52,7 +52,8 @@ class Trainer:
         if self.config.model.conditional:
             self.conditions["labels"] = renumbered(images.labels, images.classes, self.config.model.classes)
             self.data_digest += f" {zlib.crc32(self.conditions['labels'].tobytes()):08x}"
-        self.step = self.saved_step = self._last_good_step = self.skipped = 0
+        self.step = self._last_good_step = self.skipped = 0
+        self.saver = Saver(workdir, self.config, self.is_chief, functools.partial(self._notify, "on_checkpoint"))
         self._window: dict[str, float] = {}
         """Sums since the last scalars were written."""
         if earlier := checkpoints.finished(workdir):
@@ -66,26 +67,39 @@ class Trainer:
 
     def train(self, profile: bool = False) -> DiffusionModel:
         """Train to the step limit and return the averaged model. On a signal, save and raise KeyboardInterrupt."""
-        kind, replicas = distribute.device_kind(self.strategy), self.strategy.num_replicas_in_sync
-        progress.say(f"Model: {self.model.count_params():,} parameters, on {replicas} {kind} replica(s)")
-        if self.step >= self.config.train.steps:
-            progress.say(f"{self.workdir} is already at step {self.step:,}. Raise train.steps to train further.")
-            self.save(again=not self._ended_run)  # lowering train.steps has just made it the last
-        elif self.step:
-            progress.say(f"Resuming {self.workdir} from step {self.step:,}")
+        self.describe()
         try:
-            with StopRequest() as stop:
+            with StopRequest() as stop, self._finishing_writes():
+                if self.step >= self.config.train.steps:
+                    self.save(again=not self._ended_run)  # lowering train.steps has just made it the last
                 if self.step:  # the last process may have been stopped between its checkpoint and these
                     drawn = files.exists(reporting.samples_path(self.workdir, self.step))
                     self._draw_and_evaluate(stop, drawn=bool(distribute.from_all_hosts(self.strategy, drawn)[0]))
                 if not self._is_over():
                     self._loop(stop, profile)
+                if self.stopped_early:
+                    self.save(again=True)
+                    progress.say(f"A callback ended the run at step {self.step:,}")
         except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"Stopped. Run the same command to resume from step {self.saved_step:,}.") from None
-        if self.stopped_early:
-            self.save(again=True)
-            progress.say(f"A callback ended the run at step {self.step:,}")
+            resumed = self.saver.whole_step
+            raise KeyboardInterrupt(f"Stopped. Run the same command to resume from step {resumed:,}.") from None
         return self.averaged_model()
+
+    def describe(self) -> None:
+        kind, replicas = distribute.device_kind(self.strategy), self.strategy.num_replicas_in_sync
+        progress.say(f"Model: {self.model.count_params():,} parameters, on {replicas} {kind} replica(s)")
+        if self.step >= self.config.train.steps:
+            progress.say(f"{self.workdir} is already at step {self.step:,}. Raise train.steps to train further.")
+        elif self.step:
+            progress.say(f"Resuming {self.workdir} from step {self.step:,}")
+
+    def batches(self) -> Iterator:
+        """From the current step on."""
+        size, seed = self.config.train.batch_size, self.config.seed
+        share = distribute.host_share(self.strategy, size)
+        return distribute.feed(
+            self.strategy, lambda: training_batches(self.images, size, seed, self.step, share, self.conditions)
+        )
 
     def averaged_model(self) -> DiffusionModel:
         self._spare_model.assign_weights(self.train_step.averages)
@@ -95,21 +109,24 @@ class Trainer:
         return self._spare_model
 
     def save(self, again: bool = False) -> None:
-        failing, is_new = self.step - self._last_good_step, self.step != self.saved_step
-        if not (is_new or again) or failing > UNLUCKY_SKIPS:
-            return
-        path = checkpoints.step_path(self.workdir, self.step)
-        if self.is_chief:
-            origin = {"data_digest": self.data_digest}
-            notes = origin | {"skipped_steps": self.skipped, "init_from": self.init_from, "window": self._window}
-            notes |= {"stopped_early": True} if self.stopped_early else {}
-            checkpoints.write(path, self.step, self.config, self.train_step.state, notes)
-            if not failing:  # weights in doubt must not push good ones out
-                retention.keep_snapshot(self.workdir, self.step, self.config, {"ema": self.train_step.averages}, origin)
-                retention.prune(self.workdir, self.step, self.config.train.keep_checkpoints)
-        self.saved_step, self._saved_at = self.step, time.monotonic()
-        if is_new:
-            self._notify("on_checkpoint", path)
+        failing = self.step - self._last_good_step
+        if (again or self.step != self.saver.begun_step) and failing <= UNLUCKY_SKIPS:
+            notes = {"data_digest": self.data_digest, "skipped_steps": self.skipped, "init_from": self.init_from}
+            notes |= {"window": self._window} | ({"stopped_early": True} if self.stopped_early else {})
+            self.saver.save(self.step, self.train_step.state, notes, trusted=not failing)
+
+    def _save_unless_busy(self) -> None:
+        if not (self.config.train.checkpoint_secs and self.saver.is_busy()):
+            self.save()
+
+    @contextlib.contextmanager
+    def _finishing_writes(self) -> Iterator[None]:
+        """However training ends, what was queued is written. Only a further signal cuts that short."""
+        with contextlib.closing(self.saver.background) as background:
+            try:
+                yield
+            finally:
+                background.collect(wait=True)
 
     @functools.cached_property
     def _spare_model(self) -> DiffusionModel:
@@ -120,20 +137,16 @@ class Trainer:
         check_same_run(checkpoint, self.config, self.images, self.data_digest, self.init_from)
         for group, variables in self.train_step.state.items():
             assign_all(variables, checkpoint.read(group))
-        self.step = self.saved_step = self._last_good_step = checkpoint.step
+        self.step = self.saver.begun_step = self.saver.whole_step = self._last_good_step = checkpoint.step
         self.skipped, self.init_from = checkpoint.notes["skipped_steps"], checkpoint.notes["init_from"]
         self._window, self._ended_run = checkpoint.notes.get("window", {}), checkpoint.ends_run
 
     def _loop(self, stop: StopRequest, profile: bool) -> None:
-        train = self.config.train
-        share = distribute.host_share(self.strategy, train.batch_size)
-        with on_this_machine():
-            batches = iter(
-                training_batches(self.images, train.batch_size, self.config.seed, self.step, share, self.conditions)
-            )
-        scalars = reporting.Scalars(self.workdir, self.step) if self.is_chief else None
+        train, batches, background = self.config.train, self.batches(), self.saver.background
+        scalars = reporting.Scalars(self.workdir, self.step, background) if self.is_chief else None
         intervals = train.summary_every, train.sample_every, self.config.evaluate.every
-        steps_per_call, self._saved_at = 1, time.monotonic()
+        steps_per_call = 1
+        self._counted_until = self.saver.begun_at = time.monotonic()
         with progress.bar("Training", train.steps, "step", delay=0, initial=self.step) as bar:
             for call in itertools.count():
                 count = min(steps_per_call, *map(self._steps_until, intervals))
@@ -153,10 +166,13 @@ class Trainer:
                     values, self._window = self._summary(), {}
                     if scalars:
                         scalars.write(self.step, values)
-                    self._notify("on_step", values)
+                    self._notify("on_step", self.step, values)
+                background.collect()
                 stopping = distribute.from_all_hosts(self.strategy, stop.made).any()
-                if stopping or self.step == train.steps or time.monotonic() - self._saved_at >= train.checkpoint_secs:
+                if stopping or self.step == train.steps:
                     self.save()
+                elif time.monotonic() - self.saver.begun_at >= train.checkpoint_secs:
+                    self._save_unless_busy()
                 if stopping:
                     raise KeyboardInterrupt
                 self._draw_and_evaluate(stop)
@@ -167,10 +183,10 @@ class Trainer:
         self.stopped_early = bool(distribute.from_all_hosts(self.strategy, self.stopped_early).any())
         return self.stopped_early or self.step >= self.config.train.steps
 
-    def _notify(self, event: str, value: Any) -> None:
+    def _notify(self, event: str, step: int, value: Any) -> None:
         for callback in self.callbacks:
             try:
-                getattr(callback, event)(self.step, value)
+                getattr(callback, event)(step, value)
             except StopTraining:
                 self.stopped_early = True
             except Exception:
@@ -178,27 +194,32 @@ class Trainer:
                 raise
 
     def _draw_and_evaluate(self, stop: StopRequest, drawn: bool = False) -> None:
-        """Either may take long, so the run is saved first and a signal just abandons them."""
+        """Either may take long, so the run is saved meanwhile and a signal just abandons them."""
         draw = self._due(self.config.train.sample_every) and not drawn
         evaluator = self.evaluator if self._due(self.config.evaluate.every) else None
         if not (draw or evaluator) or self._last_good_step < self.step:
             return
-        self.save()
+        self._save_unless_busy()
         events: dict[str, Any] = {}
-        with stop.interrupting():
-            if draw:
-                with self._surviving("sampled"):
-                    events["on_samples"] = reporting.preview(self.averaged_model())
-                    if self.is_chief:
-                        reporting.write_samples(self.workdir, self.step, events["on_samples"])
-            if evaluator:
-                weights = {group: self.train_step.state[group] for group in ("ema", "raw")}
-                with self._surviving("evaluated"):
-                    events["on_evaluation"] = evaluating.evaluate(
-                        evaluator, self.averaged_model(), self.workdir, weights
-                    )
-            for event, value in events.items():
-                self._notify(event, value)
+        try:
+            with stop.interrupting():
+                if draw:
+                    with self._surviving("sampled"):
+                        events["on_samples"] = images = reporting.preview(self.averaged_model())
+                        write = functools.partial(reporting.write_samples, self.workdir, self.step, images.copy())
+                        self.saver.write_result(write)
+                if evaluator:
+                    weights = {group: self.train_step.state[group] for group in ("ema", "raw")}
+                    with self._surviving("evaluated"):
+                        events["on_evaluation"] = evaluating.evaluate(
+                            evaluator, self.averaged_model(), self.workdir, weights, self.saver.write_result
+                        )
+                self.saver.background.collect()
+                for event, value in events.items():
+                    self._notify(event, self.step, value)
+        except KeyboardInterrupt:
+            self.save()
+            raise
 
     @contextlib.contextmanager
     def _surviving(self, done: str) -> Iterator[None]:
@@ -210,19 +231,16 @@ class Trainer:
                 raise
             progress.say(f"Step {self.step:,} was not {done}: {first_line(error)}.")
 
-    def _advance(self, batches: tf.data.Iterator, count: int) -> float:
+    def _advance(self, batches: Iterator, count: int) -> float:
         """Take `count` steps, and return the seconds that they took."""
-        started, (first, stop) = (
-            time.monotonic(),
-            (tf.constant(step, tf.int64) for step in (self.step, self.step + count)),
-        )
+        started = time.monotonic()
+        first, stop = (tf.constant(step, tf.int64) for step in (self.step, self.step + count))
         totals, last_good = self.train_step.run(batches, first, stop)
         sums = dict(zip(self.train_step.gradients.loss_names, totals.losses.numpy().tolist(), strict=False))
-        sums |= {
-            "train/gnorm": float(totals.gradient_norm),
-            "applied": float(totals.applied),
-            "secs": time.monotonic() - started,
-        }
+        sums |= {"train/gnorm": float(totals.gradient_norm), "applied": float(totals.applied)}
+        # The reported rates count all the time between steps too.
+        sums["secs"] = time.monotonic() - self._counted_until
+        self._counted_until += sums["secs"]
         self._window = {name: self._window.get(name, 0) + value for name, value in sums.items()}
         self.step += count
         self.skipped += count - round(sums["applied"])
@@ -230,11 +248,11 @@ class Trainer:
         if self.step - self._last_good_step >= (
             UNLUCKY_SKIPS + 1 if self.step == self.config.train.steps else MAX_SKIPPED_IN_A_ROW
         ):
-            remedy = f"Lower train.learning_rate and run again; it will resume from step {self.saved_step:,}."
-            if 0 < self._last_good_step <= self.saved_step:
+            remedy = f"Lower train.learning_rate and run again; it will resume from step {self.saver.begun_step:,}."
+            if 0 < self._last_good_step <= self.saver.begun_step:
                 remedy = f"Delete the checkpoints from that step on in {self.workdir}, and lower train.learning_rate."
             raise NumericalError(f"Training diverged: no finite gradient since step {self._last_good_step:,}. {remedy}")
-        return sums["secs"]
+        return self._counted_until - started
 
     def _summary(self) -> dict[str, float]:
         sums = dict(self._window)
