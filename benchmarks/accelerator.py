@@ -50,9 +50,7 @@ def time_here(options: argparse.Namespace) -> None:
 
     strategy, size, count = model.distribute_strategy, model.config.train.batch_size, options.count
     images = ddpm.prepare(np.random.default_rng(0).integers(0, 256, (size, *model.config.data.shape), np.uint8))
-    batches = distribute.feed(
-        strategy, lambda: training_batches(images, size, 0, 0, distribute.host_share(strategy, size))
-    )
+    batches = distribute.feed(strategy, lambda part: training_batches(images, size, 0, 0, part), size)
     step, ends = TrainStep(model), [tf.constant(end, tf.int64) for end in (1, 1 + count)]
     training = statistics.median(seconds(lambda: float(step.run(batches, *ends)[0].loss), REPEATS)) / count
     num = model.inference_batch(size) * strategy.num_replicas_in_sync

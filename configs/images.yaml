@@ -1,7 +1,6 @@
 # For your own images: bin/train --config configs/images.yaml --data ~/photos
 data:
   image_size: 64
-  channels: 3
   flip: true  # turn off for text, or anything else that mirroring would spoil
 model:
   width: 64

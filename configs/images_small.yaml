@@ -1,7 +1,6 @@
 # For your own images, on a laptop: bin/train --config configs/images_small.yaml --data ~/photos
 data:
   image_size: 32
-  channels: 3
   flip: true  # turn off for text, or anything else that mirroring would spoil
 model:
   width: 32

@@ -1,9 +1,12 @@
 import functools
+import io
+import json
 import runpy
 import socket
 import struct
 import subprocess
 import sys
+import tarfile
 import types
 from pathlib import Path
 
@@ -77,6 +80,31 @@ def write_records(path, images, key="data"):
             example.features.feature[key].bytes_list.value.append(image.tobytes())
             writer.write(example.SerializeToString())
     return path
+
+
+def encoded(image):
+    Image.fromarray(image).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
+        for name, content in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+def write_parquet(path, images, labels):
+    """As Hugging Face's datasets does."""
+    import pyarrow.parquet
+
+    features = {"image": {"_type": "Image"}, "label": {"names": ["dog", "cat"], "_type": "ClassLabel"}}
+    columns = {"image": [{"bytes": encoded(image), "path": None} for image in images], "label": labels}
+    table = pyarrow.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    path.parent.mkdir(exist_ok=True)
+    pyarrow.parquet.write_table(table, path, row_group_size=3)
 
 
 def display_p3():

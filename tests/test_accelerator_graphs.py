@@ -60,7 +60,9 @@ def trace_everything(config, strategy, features, network=None):
         "train": TrainStep(model).run.get_concrete_function(batches, zero, zero),
         "sample": executor_for(model).advance.get_concrete_function(table, tf.constant(9), x, past, inputs),
         "bound": Likelihood(model).bound_step.get_concrete_function(images, examples, t, told, zero, zero),
-        "features": Embedder(load_network(str(features), strategy), strategy).step.get_concrete_function(images),
+        "features": Embedder(load_network(str(features), strategy), strategy, model.codec).step.get_concrete_function(
+            images
+        ),
     }
     return {name: list(replicated_operations(trace.graph)) for name, trace in traces.items()}, model
 

@@ -77,11 +77,12 @@ def test_a_step_and_a_samplers_call_are_each_one_cluster(config, as_gpu, monkeyp
     with (strategy := ddpm.strategy()).scope():
         model = DiffusionModel(config)
     images, zero = ddpm.prepare(random_images(9, config.data.shape)), tf.constant(0, tf.int64)
-    batches = distribute.feed(strategy, lambda: training_batches(images, config.train.batch_size, 0))
+    size = config.train.batch_size
+    batches = distribute.feed(strategy, lambda part: training_batches(images, size, 0, 0, part), size)
     counts = loop_body(TrainStep(model).run.get_concrete_function(batches, zero, zero))
     assert_one_cluster_and_no_decision(counts)
     assert counts[True, "ResourceApplyAdam"] == counts[True, "AssignSubVariableOp"] == len(model.weights)
-    assert counts[False, "MultiDeviceIteratorGetNextFromShard"] + counts[False, "IteratorGetNext"] == 1
+    assert counts[False, "IteratorGetNext"] == 1
 
     traces = sampler_graph(model, "ancestral", monkeypatch)
     assert len(traces) == 20 and len(set(traces)) == 1  # for 1,000 calls

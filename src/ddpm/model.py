@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from ddpm.config import Config
-from ddpm.data.codec import Codec
+from ddpm.data.codec import codec_for
 from ddpm.diffusion import bound
 from ddpm.diffusion.conditions import blank
 from ddpm.diffusion.losses import Prediction, denoising_loss
@@ -57,7 +57,7 @@ class DiffusionModel(keras.Model):
     def __init__(self, config: Config, network: building.Network | None = None) -> None:
         """`network` stands in for the one that `config.model.network` names, if that is not registered."""
         super().__init__(name="diffusion", dtype="float32")
-        self.config, self.origin, self.codec = config, Origin(), Codec(config.data.shape)
+        self.config, self.origin, self.codec = config, Origin(), codec_for(config.data)
         self.schedule = Schedule(config.diffusion)
         self.parameterisation = Parameterisation(config.diffusion.prediction, self.schedule)
         self.timestep_probabilities = timestep_probabilities(self.schedule, config.train.log_sigma)
@@ -116,6 +116,10 @@ class DiffusionModel(keras.Model):
     def to_pixels(self, x: np.ndarray) -> np.ndarray:
         return self.codec.decode(check_finite(x)).numpy()
 
+    def view(self, images: np.ndarray) -> np.ndarray:
+        """Its results as uint8, to be looked at."""
+        return np.asarray(self.codec.view(images))
+
     def inference_batch(self, count: int, guidance: float = 1, kind: str | None = None) -> int:
         """How many of `count` images one replica should take at once. Guidance gives the network each of them twice."""
         kind = kind or distribute.device_kind(self.distribute_strategy)
@@ -149,7 +153,13 @@ class DiffusionModel(keras.Model):
         network = self.config.model.model_dump(exclude={"dropout", "precision", "recompute"}, exclude_defaults=True)
         diffusion = self.config.diffusion.model_dump(exclude_defaults=True)
         # Without the defaults, so that a setting added later leaves stored digests valid.
-        digest = hashlib.sha256(json.dumps([network, diffusion, self.config.data.shape], sort_keys=True).encode())
+        described = [
+            network,
+            diffusion,
+            self.config.data.shape,
+            *[self.codec.values] * (not self.codec.values.are_pictures),
+        ]
+        digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
         for _, weight in sorted(self.named_weights().items()):
             digest.update(weight.numpy().tobytes())
         return digest.hexdigest()

@@ -6,7 +6,8 @@ import pytest
 from support import random_images
 
 import ddpm
-from ddpm.data.opening import PACKAGED
+from ddpm.data.opening import PACKAGED, load_images
+from ddpm.data.pictures import Target
 
 IMAGES = random_images(300, (6, 9, 3))
 
@@ -31,7 +32,15 @@ def read(path, **options):
 )
 def test_layouts_and_ranges(tmp_path, stored):
     np.save(tmp_path / "a.npy", stored)
-    np.testing.assert_array_equal(read(tmp_path / "a.npy"), IMAGES)
+    expected = stored.transpose(0, 2, 3, 1) if stored.shape[1] == 3 else stored
+    dtype = {"f": np.float32, "i": np.uint8}.get(stored.dtype.kind, stored.dtype)
+    np.testing.assert_array_equal(read(tmp_path / "a.npy"), expected.astype(dtype), strict=True)
+    np.testing.assert_array_equal(as_pictures(tmp_path / "a.npy"), IMAGES, strict=True)
+
+
+def as_pictures(path):
+    images = load_images(path, Target(dtype="uint8"))
+    return images.read(range(images.count))
 
 
 def test_grey_and_many_channels(tmp_path):
@@ -71,7 +80,7 @@ def test_labels(tmp_path, keys, form):
 def test_what_is_unclear_is_named(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(ddpm.UserError, match=message):
-        read(tmp_path / "a.npz")
+        as_pictures(tmp_path / "a.npz")
 
 
 @pytest.mark.parametrize(("name", "save"), [("a.npy", np.save), ("a.npz", np.savez)])

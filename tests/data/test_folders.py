@@ -75,7 +75,7 @@ def test_any_bytes_in_a_name_stay_text(tmp_path):
 def test_files_are_decoded_once_and_changes_are_noticed(tmp_path, monkeypatch):
     first = ddpm.prepare(fill(tmp_path, ["a.png", "b.png"]))
     with monkeypatch.context() as patch:
-        patch.delattr(folders, "decode_chunk")
+        patch.delattr(folders, "decode_all")
         assert ddpm.prepare(tmp_path).digest == first.digest
     fill(tmp_path, ["b.png", "a.png"])
     np.testing.assert_array_equal(everything(ddpm.prepare(tmp_path)), IMAGES[[1, 0]])

@@ -16,7 +16,7 @@ from ddpm.errors import UserError, option
 from ddpm.io import files, outputs
 
 if TYPE_CHECKING:
-    from ddpm.data.decoded import ImageSet
+    from ddpm.data.image_set import ImageSet
 
 Images = files.PathLike | np.ndarray
 
@@ -47,4 +47,4 @@ def prepare(
 def image_target(image_size: int | tuple[int, int] | None, channels: int | None) -> Target:
     given = {"data.image_size": image_size, "data.channels": channels}
     checked = load_config(Config(), {key: value for key, value in given.items() if value is not None}).data
-    return Target(checked.image_size if image_size else None, checked.channels if channels else None)
+    return Target(checked.image_size if image_size else None, checked.channels, dtype=None, levels=None)

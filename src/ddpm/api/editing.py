@@ -1,7 +1,7 @@
 """`ddpm.vary`, `ddpm.inpaint`, `ddpm.interpolate` and `ddpm.invert`.
 
-Input images are files, data sources, Pillow images or uint8 arrays. Results are uint8 NHWC, and are also written to
-`out` if given.
+Input images are files, data sources, Pillow images or arrays. Results are NHWC in the type and units of the model's
+data, and are also written to `out` if given.
 """
 
 from __future__ import annotations

@@ -37,9 +37,10 @@ def sample(
     noise: np.ndarray | None = None,
     **options: Any,
 ) -> np.ndarray:
-    """`num` images as uint8 NHWC. `noise`, float32 NHWC, replaces the starting noise. `options` are `SampleOptions`.
+    """`num` images, NHWC in the type and units of the model's data. `options` are `SampleOptions`.
 
-    Without `num` there is an image for each noise or each of a list of labels, or else 16.
+    Without `num` there is an image for each noise or each of a list of labels, or else 16. `noise`, float32 NHWC,
+    replaces the starting noise.
     """
     noise, labels = None if noise is None else np.asarray(noise, np.float32), np.asarray(options.get("labels"))
     if num is None:
@@ -50,7 +51,7 @@ def sample(
 def progression(
     model: DiffusionModel, num: int = DEFAULT_NUM, frames: int = 10, seed: int = 0, **options: Unpack[SampleOptions]
 ) -> np.ndarray:
-    """uint8 [num, frames, H, W, C]: the image as predicted at evenly spaced calls, ending in the sample itself."""
+    """[num, frames, H, W, C]: the image as predicted at evenly spaced calls, ending in the sample itself."""
     return deferred.sampling.progression(*_job(model, num, seed, **options), frames)
 
 

@@ -19,13 +19,13 @@ class Flag(NamedTuple):
 
 FLAGS = {
     "batch_size": Flag(WHOLE, "The most images a replica takes at once. Lower it if memory runs out."),
-    "channels": Flag(WHOLE, "1 for grey, 3 for colour. Default: an array's own, or 3."),
+    "channels": Flag(WHOLE, "1 for grey, 3 for colour, 4 with transparency. Default: the data's."),
     "ckpt": Flag(TEXT, "A run folder, a checkpoint, an export, a TF1 checkpoint, a diffusers folder or a Hub id."),
     "code": Flag(TEXT, "A Python file to import first, which registers your own network or loss with Keras."),
     "config": Flag(TEXT, "A YAML file, or a preset's name such as quickstart."),
     "cores_per_replica": Flag(WHOLE, "Split each image across this many TPU cores."),
     "cpu_replicas": Flag(WHOLE, "Split the CPU into this many replicas, to rehearse a distributed run."),
-    "data": Flag(TEXT, "The images: a folder, zip, array file, TFRecords or tensorflow-datasets name."),
+    "data": Flag(TEXT, "The images: a folder, archive, array file, volume, shards or tensorflow-datasets name."),
     "dry_run": Flag(SWITCH, "Check everything, take a few steps, and print the run's time, memory and disk."),
     "exact": Flag(SWITCH, "Sum bits/dim over every timestep instead of estimating it."),
     "features": Flag(TEXT, "inception, dinov2, or the Inception graph's file. Default: evaluate.features."),

@@ -37,6 +37,17 @@ def _pair(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value, value)
 
 
+def _range(value: Any) -> Any:
+    several = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple)
+    try:
+        pairs = tuple((float(low), float(high)) for low, high in (value if several else [value]))
+    except (TypeError, ValueError):
+        raise ValueError("should be [low, high], or a list of those with one for each channel") from None
+    if not all(-math.inf < low <= high < math.inf for low, high in pairs) or all(low == high for low, high in pairs):
+        raise ValueError("should rise from its first value to its second")
+    return pairs if several else pairs[0]
+
+
 Number = Annotated[float, BeforeValidator(_not_boolean), Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Natural = Annotated[int, BeforeValidator(_not_boolean), BeforeValidator(_whole), Field(ge=0, lt=2**31)]
@@ -47,6 +58,8 @@ Guidance = Annotated[Number, Field(ge=0, le=100)]
 Side = Annotated[Count, Field(le=MAX_IMAGE_SIDE)]
 ImageSize = Annotated[tuple[Side, Side], BeforeValidator(_pair)]
 
+Range = Annotated[tuple[float, float] | tuple[tuple[float, float], ...], BeforeValidator(_range)]
+ValueType = Literal["uint8", "uint16", "int16", "float32"]
 ScheduleName = Literal["linear", "quad", "warmup10", "warmup50", "const", "jsd", "cosine"]
 Prediction = Literal["eps", "xstart", "xprev", "v"]
 Variance = Literal["fixedlarge", "fixedsmall", "learned", "learned_range"]
@@ -73,16 +86,48 @@ class DataConfig(Section):
     """The tensorflow-datasets data folder. Unset: `$TFDS_DATA_DIR`, or `~/tensorflow_datasets`."""
     image_size: ImageSize = (32, 32)
     """One side, or `[height, width]`. Images are resized and centre-cropped to it."""
-    channels: Annotated[Count, Field(le=1024)] = 3
-    """1 for grey, 3 for colour. Arrays may have any number."""
+    crop: bool = False
+    """Don't resize: train on fresh random [patches](data.md#patches) of `image_size`, at the images' own resolution."""
+    channels: Annotated[Count, Field(le=1024)] | None = None
+    """1 for grey, 3 for colour, 4 to learn transparency too, or as many as the images have. Unset: the data's."""
+    dtype: ValueType | None = None
+    """The [type](data.md#values) of images and results: `uint8`, `uint16`, `int16` or `float32`. Unset: the data's."""
+    range: Range | None = None
+    """The values that become -1 and 1, as `[low, high]` or one such for each channel. Unset: the data's."""
+    levels: tuple[Number, ...] | None = None
+    """The values of a mask or label map, or `[]` if the images are none. Unset: found from the data."""
     colour_profiles: bool = True
     """Convert pictures that have a colour profile to sRGB. Turn it off where the stored numbers are measurements."""
+    plain_pictures: bool = False
+    """Read one 8-bit picture from each file, and labels only from folders. Runs from before format 3 have it on."""
+    stream: bool | None = None
+    """Read shards [where they lie](data.md#large-sets), not from the cache. Unset: if they wouldn't fit in it."""
     flip: bool = True
     """Mirror half of the training images left to right."""
+    flip_vertical: bool = False
+    """Turn half of them upside down, for data with no up."""
+    quarter_turns: bool = False
+    """Turn each by 0, 90, 180 or 270 degrees. The images must be square."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return (*self.image_size, self.channels)
+        return (*self.image_size, self.channels or 3)
+
+    @property
+    def settled(self) -> "DataConfig":
+        """Training fills in what the data decides. A model from elsewhere is taken to be for 8-bit pictures."""
+        usual = {"channels": self.shape[2], "dtype": self.dtype or "uint8", "levels": self.levels or ()}
+        return self.model_copy(update=usual)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.quarter_turns and self.image_size[0] != self.image_size[1]:
+            raise ValueError("data.quarter_turns needs a square data.image_size; use data.flip_vertical instead")
+        if self.levels and (self.range or len(self.levels) < 2 or sorted(set(self.levels)) != list(self.levels)):
+            raise ValueError("data.levels should be two or more rising values, and can't go with data.range")
+        if self.range and self.channels and isinstance(self.range[0], tuple) and len(self.range) != self.channels:
+            raise ValueError(f"data.range has {len(self.range)} pairs for {self.channels} channels; give one for each")
+        return self
 
 
 class ModelConfig(Section):

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import gzip
 import io
 import math
@@ -12,13 +13,15 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any, cast
+from typing import IO, Any, cast, get_args
 
 import numpy as np
 
+from ddpm.config.schema import ValueType
 from ddpm.data.labels import MAX_CLASSES
-from ddpm.data.pictures import Target, fit_arrays
-from ddpm.data.source import Chunk, Source, check_split, damaged
+from ddpm.data.pictures import Target
+from ddpm.data.source import Chunk, Source, array_chunk, check_split, damaged
+from ddpm.data.values import narrowest
 from ddpm.errors import UserError, option
 from ddpm.io import files
 
@@ -73,32 +76,49 @@ class ArraySource(Source):
                 to_nhwc = _layout(self.name, stream.shape, target.channels)
                 self.count = stream.shape[0]
                 labels = self._number(self.read_labels())
-                black, white = (0, 255) if stream.dtype == np.uint8 else self._value_range()
-                start = 0
+                convert, start = self._conversion(stream.dtype, target), 0
                 for chunk in stream.chunks():
-                    if chunk.dtype != np.uint8:
-                        chunk = np.rint((chunk.astype(np.float32) - black) * (255 / (white - black))).astype(np.uint8)
+                    if (
+                        chunk.dtype.kind == "f"
+                        and not (finite := np.isfinite(chunk.reshape(len(chunk), -1)).all(1)).all()
+                    ):
+                        raise UserError(
+                            f"Image {start + finite.argmin()} of '{self.name}' holds NaN or infinity. Replace those "
+                            "values, as numpy.nan_to_num does."
+                        )
                     own_labels = None if labels is None else labels[start : start + len(chunk)]
-                    chunk = to_nhwc(chunk)
-                    yield Chunk(fit_arrays(chunk, target), own_labels, own_sizes=[chunk.shape[1:3]] * len(chunk))
+                    yield array_chunk(self.name, to_nhwc(convert(chunk)), target, own_labels)
                     start += len(chunk)
         except READ_ERRORS as error:
             raise damaged(self.name, error) from None
 
-    def _value_range(self) -> tuple[int, int]:
-        """The one usual range that the values lie in and spread over, from its darkest quarter to past its middle."""
+    def _conversion(self, dtype: np.dtype, target: Target) -> Callable[[np.ndarray], np.ndarray]:
+        if dtype.kind not in "buif":
+            raise UserError(f"'{self.name}' holds {dtype} values, not numbers. Save the images as uint8.")
+        own = "float32" if dtype.kind == "f" else "uint8" if dtype.kind == "b" and not target.plain else dtype.name
+        if own not in get_args(ValueType) and not target.plain:
+            own = narrowest(*self._extremes)
+        if own == "uint8" or target.dtype != "uint8" or target.levels:
+            return lambda chunk: chunk.astype(own, copy=False)
+        black, white = self._usual_range()
+        return lambda chunk: np.rint((chunk.astype(np.float32) - black) * (255 / (white - black))).astype(np.uint8)
+
+    @functools.cached_property
+    def _extremes(self) -> tuple[float, float]:
         with self.open_images() as stream:
-            if stream.dtype.kind not in "buif":
-                raise UserError(f"'{self.name}' holds {stream.dtype} values, not numbers. Save the images as uint8.")
             extremes = np.array([(chunk.min(), chunk.max()) for chunk in stream.chunks()], np.float64)
-        low, high = extremes.min(), extremes.max()
+        return extremes.min(), extremes.max()
+
+    def _usual_range(self) -> tuple[int, int]:
+        """The usual range that the values spread over, from its darkest quarter to past its middle."""
+        low, high = self._extremes
         for black, white in [(0, 1), (-1, 1), (0, 255), (0, 65535)]:
             darkest, brightest = (np.array([low, high]) - black) / (white - black)
             if -1e-3 <= darkest <= 0.25 and 0.5 < brightest <= 1 + 1e-3:
                 return black, white
         raise UserError(
             f"The values in '{self.name}' run from {low:g} to {high:g}, which is not clearly 0 to 1, -1 to 1, "
-            "0 to 255 or 0 to 65535. Save the images as uint8, from 0 to 255."
+            "0 to 255 or 0 to 65535, so they can't be made into 8-bit pictures. Save the images as uint8."
         )
 
     def _number(self, labels: np.ndarray | None) -> np.ndarray | None:

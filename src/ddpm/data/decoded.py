@@ -1,146 +1,191 @@
 """A source decoded once into a local file of raw pixels, from which any image is one read away."""
 
 import array
+import contextlib
+import dataclasses
 import hashlib
 import json
 import shutil
 import uuid
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ddpm.data.containers import installed_extras
+from ddpm.data.image_set import Facts, ImageSet
 from ddpm.data.labels import in_order
 from ddpm.data.pictures import Target
 from ddpm.data.source import Source
+from ddpm.data.values import Extremes, Survey
 from ddpm.errors import UserError, option
 from ddpm.io import cache, files
-from ddpm.io.rows import Rows
+from ddpm.io.rows import StoredRows
 from ddpm.system import progress
 
 # Raise this when decoding or the entry's layout changes; older entries are then made again.
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 ENTRY_FILES = ("pixels", "columns.npz", "facts.json")
-SKIPPED_SHOWN = 20
 
 
-class ImageSet(Rows):
-    """Exactly the images that training and evaluation see."""
+class CachedSet(ImageSet):
+    """Images that are to be cropped are stored whole. Each counts as the patches that fit in it side by side."""
 
     def __init__(self, name: str, entry: Path) -> None:
-        facts = json.loads((entry / "facts.json").read_bytes())
-        super().__init__(entry / "pixels", facts["count"], facts["shape"], np.uint8)
-        self.name = name
-        self.classes: list[str] = facts["classes"]
-        self.skipped: list[tuple[str, str]] = [tuple(pair) for pair in facts["skipped"]]
-        self.split: str | None = facts["split"]
-        """Which of its splits this is, if the source has any."""
-        self.digest: str = facts["digest"]
-        """Of the pixels in their order, wherever they came from."""
-        self.left_out: list[str] = facts["left_out"]
+        super().__init__(name, Facts(**json.loads((entry / "facts.json").read_bytes())))
+        self._file = StoredRows(entry / "pixels", self.count, self.shape, self.dtype)
+        self.cache_bytes = self._file.path.stat().st_size
         with np.load(entry / "columns.npz") as columns:
-            self.labels: np.ndarray | None = columns["labels"] if self.classes else None
-            self.own_sizes: np.ndarray = columns["own_sizes"]
-            """Each image's height and width in the source."""
-            self._checksums: np.ndarray = columns["checksums"]
+            self._classes, self._sizes, self._checksums = (columns[key] for key in ("labels", "own_sizes", "checksums"))
+        if self.patches_of is not None:
+            self._patches = (self._sizes // self.shape[:2]).prod(axis=1)
+            self._firsts, self._starts = (np.cumsum(n) - n for n in (self._patches, self._sizes.prod(axis=1)))
 
-    def subset(self, count: int) -> "ImageSet":
-        """A fixed random choice, in order. The first images of a set sorted by class would all be of one class."""
-        if count >= self.count:
-            return self
-        chosen = np.sort(np.random.RandomState(0).permutation(self.count)[:count])
-        part = self.choose(chosen)
-        part.digest, part.labels = f"{self.digest} {count}", None if self.labels is None else self.labels[chosen]
-        part.own_sizes, part._checksums = self.own_sizes[chosen], self._checksums[chosen]
-        return part
-
-    def present_classes(self) -> list[str]:
-        """The classes that have at least one image."""
-        return [] if self.labels is None else [self.classes[number] for number in np.unique(self.labels)]
-
-    def count_also_in(self, others: "ImageSet") -> int:
-        """How many of these images are among `others`, pixel for pixel, as they are or mirrored."""
-        order = np.argsort(others._checksums)
-        checksums = others._checksums[order]
+    def count_among(self, others: ImageSet) -> int:
+        order = np.argsort(self._checksums)
+        checksums = self._checksums[order]
 
         def is_among(image: np.ndarray) -> bool:
             checksum = np.uint32(zlib.crc32(image.tobytes()))
             candidates = order[checksums.searchsorted(checksum) : checksums.searchsorted(checksum, "right")]
-            return any(np.array_equal(others.read([index])[0], image) for index in candidates)
+            return any(np.array_equal(self._read(index[None], None)[0], image) for index in candidates)
 
-        return sum(is_among(image) or is_among(image[:, ::-1]) for chunk in self.chunks() for image in chunk)
+        return sum(is_among(image) or is_among(image[:, ::-1]) for chunk in others.chunks() for image in chunk)
 
-    def summary(self, most_skipped: int | None = SKIPPED_SHOWN) -> str:
-        names = ", ".join(map(progress.printable, self.classes[:12])) + (", ..." if len(self.classes) > 12 else "")
-        classes = f"{len(self.classes)} classes ({names})" if self.classes else "no classes"
-        lines = [f"{self.count:,} images of {'x'.join(map(str, self.shape))}, {classes}, {len(self.skipped)} skipped"]
-        lines[0] += f", from the split '{self.split}'" if self.split else ""
-        lines[0] += f"; not read: {', '.join(self.left_out)}" if self.left_out else ""
-        lines += [f"  skipped {progress.printable(name)}: {why}" for name, why in self.skipped[:most_skipped]]
-        if len(lines) <= len(self.skipped):
-            lines.append("  ... `ddpm prepare` lists them all")
-        return "\n".join(lines)
+    def _labels(self) -> np.ndarray:
+        return self._classes if self.patches_of is None else np.repeat(self._classes, self._patches)
+
+    def _own_sizes(self) -> np.ndarray:
+        return self._sizes if self.patches_of is None else np.repeat(self._sizes, self._patches, axis=0)
+
+    def _read(self, numbers: np.ndarray, places: np.ndarray | None) -> np.ndarray:
+        if self.patches_of is None:
+            return self._file.read(numbers)
+        (height, width, channels), images = self.shape, np.searchsorted(self._firsts, numbers, "right") - 1
+        sizes = self._sizes[images]
+        if places is None:
+            top, left = np.multiply(
+                np.divmod(numbers - self._firsts[images], sizes[:, 1] // width), [[height], [width]]
+            )
+        else:
+            top, left = (places * (sizes - [height - 1, width - 1])).astype(int).T
+        starts = (self._starts[images] + left)[:, None] + (top[:, None] + np.arange(height)) * sizes[:, 1:]
+        lines = np.empty((len(numbers) * height, width, channels), self.dtype)
+        self._file.fill(lines, starts.ravel() * channels * self.dtype.itemsize)
+        return lines.reshape(-1, *self.shape)
 
 
-def load(source: Source, target: Target) -> ImageSet:
-    entry = cache.path_for(
-        "images", [source.name, source.split, target, source.left_out] if source.is_kept else uuid.uuid4().hex
-    )
-    fingerprint = hashlib.sha256(json.dumps([CACHE_VERSION, source.fingerprint()]).encode()).hexdigest()
-    with cache.locked(entry):
-        if not ((entry / fingerprint).exists() and all(cache.is_intact(entry / name) for name in ENTRY_FILES)):
-            shutil.rmtree(entry, ignore_errors=True)  # a run that is reading the old pixels holds them open
-            try:
-                _decode(source, target, entry)
-            except BaseException:
-                shutil.rmtree(entry, ignore_errors=True)
-                raise
-            (entry / fingerprint).touch()
-        images = ImageSet(source.name, entry)
-    if not source.is_kept:
+def load(source: Source, asked: Target, only_if_cached: bool = False) -> CachedSet | None:
+    """What `asked` leaves to the images is guessed from the first few, and checked against all as they are decoded."""
+    name = [source.name, source.split, source.left_out] if source.is_kept else uuid.uuid4().hex
+    version = [CACHE_VERSION, source.fingerprint(), installed_extras()]
+    fingerprint = hashlib.sha256(json.dumps(version).encode()).hexdigest()
+
+    def entry_for(target: Target) -> Path:
+        return cache.path_for("images", [name, target._replace(finds_grey=True)])
+
+    def is_whole(entry: Path) -> bool:
+        return (entry / fingerprint).exists() and all(cache.is_intact(entry / part) for part in ENTRY_FILES)
+
+    # A run's stored settings are settled, and must lead to the entry that its unsettled ones did.
+    note = cache.path_for("indexes", [name, asked, fingerprint])
+    target = _as_target(json.loads(files.read(str(note)))) if cache.is_intact(note) else asked
+    with cache.locked(entry := entry_for(target)):
+        if is_whole(entry):
+            return CachedSet(source.name, entry)
+    if only_if_cached:
+        return None
+    target = first_guess(source, asked)
+    for is_last in (False, True):
+        with cache.locked(entry := entry_for(target)):
+            if not (is_whole(entry) and asked == target):
+                shutil.rmtree(entry, ignore_errors=True)  # a run that is reading the old pixels holds them open
+                try:
+                    better = _decode(source, asked, target, entry, is_last)
+                except BaseException:
+                    shutil.rmtree(entry, ignore_errors=True)
+                    raise
+                if better != target:
+                    shutil.rmtree(entry)
+                    target = better
+                    continue
+                (entry / fingerprint).touch()
+            images = CachedSet(source.name, entry)
+            break
+    if source.is_kept:
+        files.write(str(note), json.dumps(target).encode())
+        cache.seal(note)
+    else:
         cache.remove(entry)
     return images
 
 
-def _decode(source: Source, target: Target, entry: Path) -> None:
-    shape, digest, checksum = None, hashlib.sha256(), 0
-    labels, own_sizes, checksums = array.array("i"), array.array("i"), array.array("I")
+def first_guess(source: Source, asked: Target) -> Target:
+    if None not in (asked.channels, asked.dtype, asked.levels):
+        return asked
+    with contextlib.closing(source.read(asked)) as chunks:  # type: ignore[type-var]
+        survey = next((chunk.survey for chunk in chunks if chunk.survey.types), None)
+    return asked.settled(survey) if survey else asked
+
+
+def _as_target(fields: list[Any]) -> Target:
+    return Target(*(tuple(field) if isinstance(field, list) else field for field in fields))  # type: ignore[arg-type]
+
+
+def _decode(source: Source, asked: Target, target: Target, entry: Path, is_last: bool) -> Target:
+    """Returns the target that suits all the images. The entry is finished only if that is `target`, or it `is_last`."""
+    shape, digest, checksum, survey, extremes = None, hashlib.sha256(), 0, Survey(), Extremes()
+    labels, own_sizes, checksums = array.array("i"), array.array("q"), array.array("I")
     skipped: list[tuple[str, str]] = []
+    unlabelled: list[str] = []
     with files.writing(str(entry / "pixels")) as pixels, progress.bar("Reading images", None, "image") as bar:
         for chunk in source.read(target):
             for image in chunk.images:
+                own = (*target.size, image.shape[2]) if target.crop and target.size else image.shape
                 if shape is None:
-                    shape, bar.total = image.shape, source.count
-                    cache.check_space(entry.parent, (source.count or 0) * image.size)
-                if image.shape != shape:
+                    shape, bar.total = own, source.count
+                    cache.check_space(entry.parent, (source.count or 0) * image.nbytes * (not target.crop))
+                if own != shape:
                     raise UserError(
-                        f"The images in '{source.name}' differ in shape: {shape} and {image.shape}. "
-                        f"Give {option.image_size}."
+                        f"The images in '{source.name}' differ in shape: {shape} and {own}. Give {option.image_size}."
                     )
                 content = image.tobytes()
                 pixels.write(content)
                 digest.update(content)
-                checksums.append(zlib.crc32(content))
                 checksum = zlib.crc32(content, checksum)
+                checksums.extend(map(zlib.crc32, [content] if own == image.shape else _patches(image, own)))
+                extremes.add(image)
             labels.extend([] if chunk.labels is None else map(int, chunk.labels))
             own_sizes.extend(int(side) for size in chunk.own_sizes for side in size)
             skipped += chunk.skipped
+            survey, unlabelled = survey + chunk.survey, unlabelled or [*chunk.unlabelled]
             bar.update(len(chunk.images) + len(chunk.skipped))
+    if survey.types and not is_last and (better := asked.settled(survey)) != target:
+        return better
     if shape is None:
         example = f" {len(skipped)} skipped, such as {skipped[0][0]!r}: {skipped[0][1]}." if skipped else ""
-        raise UserError(f"There is no readable image in '{source.name}'.{example} Check the path and its files.")
+        raise UserError(
+            f"There is no readable image in '{source.name}'.{example} {source.holds or 'Check the path.'} "
+            "docs/data.md lists what can be read."
+        )
     digest.update(str(shape).encode())
-    classes = in_order(source.classes) if len(labels) == len(checksums) else []
+    sizes = np.reshape(own_sizes, (-1, 2))
+    classes = in_order(source.classes) if len(labels) == len(sizes) else []
     numbers = {name: number for number, name in enumerate(classes)}
     places = np.array([numbers[source.classes[label]] for label in labels if classes], np.int32)
     with files.writing(str(entry / "columns.npz")) as file:
-        np.savez(file, labels=places, own_sizes=np.reshape(own_sizes, (-1, 2)), checksums=checksums)
-    facts = {"shape": shape, "classes": classes, "skipped": skipped, "digest": digest.hexdigest()}
-    facts |= {
-        "count": len(checksums),
-        "split": source.split if source.has_splits else None,
-        "left_out": source.left_out,
-    }
-    files.write(str(entry / "facts.json"), json.dumps(facts).encode())
+        np.savez(file, labels=places, own_sizes=sizes, checksums=checksums)
+    no_labels = source.no_labels or (f"{unlabelled[0]!r} has none" if source.classes and unlabelled else None)
+    values, split = extremes.values(str(target.dtype), target.levels or ()), source.split if source.has_splits else None
+    described = classes, no_labels, source.left_out, skipped, len(sizes) if target.crop else None
+    facts = Facts(len(checksums), shape, values, digest.hexdigest(), split, *described)
+    files.write(str(entry / "facts.json"), json.dumps(dataclasses.asdict(facts)).encode())
     for name in ENTRY_FILES:
         cache.seal(entry / name, checksum if name == "pixels" else None)
+    return target
+
+
+def _patches(image: np.ndarray, shape: tuple[int, ...]) -> list[bytes]:
+    tops, lefts = (range(0, own - side + 1, side) for own, side in zip(image.shape[:2], shape, strict=False))
+    return [image[top : top + shape[0], left : left + shape[1]].tobytes() for top in tops for left in lefts]

@@ -1,17 +1,20 @@
 """Image files in a folder or a zip archive, nested to any depth."""
 
+import abc
+import collections
 import functools
 import io
 import os
+import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from ddpm.data import splits
+from ddpm.data import cifar, containers, splits, tables
 from ddpm.data.pictures import Target, Unreadable, formats_by_extension
-from ddpm.data.source import FILES_PER_CHUNK, Chunk, Encoded, Source, damaged, decode_chunk
+from ddpm.data.source import Chunk, Encoded, Source, array_chunk, damaged, decode_all
 from ddpm.io import files
 
 LITTER = {
@@ -26,7 +29,7 @@ LITTER = {
 }
 # Pillow would open only the thumbnail inside some camera raw files.
 RAW_PHOTOS = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
-# Pictures that Pillow doesn't read: worth a line when skipped.
+# Pictures that Pillow doesn't read by itself: worth a line when skipped.
 OTHER_PICTURES = {".heic", ".heif", ".jxl", ".svg", ".exr", ".mpo"}
 MAX_ZIP_MEMBER_BYTES = 2**31
 
@@ -35,35 +38,84 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in LITTER
 
 
-def looks_like_image(name: str) -> bool:
+def looks_like_image(name: str, plain: bool = False) -> bool:
     extension = os.path.splitext(name)[1].lower()
-    return extension in formats_by_extension() or extension in RAW_PHOTOS or extension in OTHER_PICTURES
+    is_picture = extension in formats_by_extension() or extension in RAW_PHOTOS or extension in OTHER_PICTURES
+    return is_picture or (not plain and bool(containers.EXTENSIONS.search(name)))
+
+
+class Member(NamedTuple):
+    path: str
+    """Relative, with no litter in it."""
+    size: int
+    place: Any = None
+    """Whatever else its source needs to find it."""
+    label: str | None = None
 
 
 class FileSource(Source):
-    def decode(self, paths: Sequence[str], opener: Callable[[str], Any], target: Target) -> Iterator[Chunk]:
-        """`paths` are sorted, relative and free of litter."""
-        folders = {path: tuple(path.lstrip("/").split("/")[:-1]) for path in paths}
-        chosen, strays, others = splits.select(self.name, self.split, folders, list(filter(looks_like_image, paths)))
+    @abc.abstractmethod
+    def members(self) -> Sequence[Member]:
+        """In the order of their images."""
+
+    @abc.abstractmethod
+    def open(self, member: Member) -> Any:
+        """Several threads call this at once."""
+
+    def read(self, target: Target) -> Iterator[Chunk]:
+        by_name = {os.path.basename(member.path): member for member in self.members()}
+        if cifar.is_cifar(by_name):
+            contents = {name: functools.partial(self.content, member) for name, member in by_name.items()}
+            images, labels, self.classes = cifar.read(self.name, self.split, contents)
+            self.has_splits, self.count = True, len(images)
+            for part in (slice(start, start + 256) for start in range(0, len(images), 256)):
+                yield array_chunk(self.name, images[part], target, labels[part])
+            return
+        chosen, strays = self.choose(target.plain)
         yield Chunk([], None, [(path, "outside the folders of the splits") for path in strays])
-        self.has_splits, self.left_out = others is not None, [*self.left_out, *(others or ())]
-        paths, tops = list(chosen), _top_folders(chosen)
-        self.count, self.classes = sum(map(looks_like_image, paths)), sorted({*tops.values()})
-        numbers = {name: number for number, name in enumerate(self.classes)}
+        yield from decode_all((self.encoded(*entry) for entry in chosen), target)
 
-        def open_picture(path: str) -> Any:
-            if os.path.splitext(path)[1].lower() in RAW_PHOTOS:
+    def content(self, member: Member) -> bytes:
+        with self.open(member) as file:
+            return file.read()
+
+    def encoded(self, member: Member, label: int | None, is_image: bool) -> Encoded:
+        def open_picture() -> Any:
+            if os.path.splitext(member.path)[1].lower() in RAW_PHOTOS:
                 raise Unreadable("a camera raw file; export it as JPEG or TIFF")
-            return opener(path)
+            return self.open(member)
 
-        for start in range(0, len(paths), FILES_PER_CHUNK):
-            items = [
-                Encoded(
-                    path, functools.partial(open_picture, path), numbers.get(tops.get(path, "")), looks_like_image(path)
-                )
-                for path in paths[start : start + FILES_PER_CHUNK]
-            ]
-            yield decode_chunk(items, target)
+        return Encoded(member.path, open_picture, label, is_image, member.size)
+
+    def choose(self, plain: bool) -> tuple[list[tuple[Member, int | None, bool]], list[str]]:
+        """The split's files, each with its label and whether it should be an image, and the images in no split."""
+        members, self.holds = self.members(), _contents(member.path for member in self.members())
+        images = _images([member.path for member in members], plain)
+        folders = {member.path: tuple(member.path.lstrip("/").split("/")[:-1]) for member in members}
+        inside, strays, others = splits.select(self.name, self.split, folders, list(images))
+        self.has_splits = self.has_splits or others is not None
+        self.left_out = list(dict.fromkeys([*self.left_out, *(others or ())]))
+        # An array among pictures is more likely to be their labels or features than one of them.
+        chosen = [m for m in members if m.path in inside and (m.path in images or not m.path.lower().endswith(".npy"))]
+        names = {} if plain else self._labels_in_tables()
+        labels = [member.label or names.get(tables.key(member.path)) if names else member.label for member in chosen]
+        if not any(labels) and not self.no_labels:
+            tops = _top_folders(inside, [inside[path] for path in images if path in inside])
+            labels = [tops.get(member.path) for member in chosen]
+            if names and not tops:
+                self.no_labels = f"the table names no image that is here, but {next(iter(names))!r}"
+        self.count, self.classes = sum(member.path in images for member in chosen), sorted(set(filter(None, labels)))
+        numbers: dict[str | None, int] = {name: number for number, name in enumerate(self.classes)}
+        return [(m, numbers.get(label), m.path in images) for m, label in zip(chosen, labels, strict=True)], strays
+
+    def _labels_in_tables(self) -> dict[str, str]:
+        names: dict[str, str] = {}
+        try:
+            for member in (member for member in self.members() if tables.is_table(member.path)):
+                names |= tables.read_labels(member.path, self.content(member))
+        except tables.BadTable as error:
+            self.no_labels = str(error)
+        return {} if self.no_labels else names
 
 
 class FolderSource(FileSource):
@@ -77,17 +129,20 @@ class FolderSource(FileSource):
         with ThreadPoolExecutor(32) as pool:
             self._walk("", (), pool.map if files.is_remote(path) else map)
 
+    def members(self) -> Sequence[Member]:
+        return [Member(path, sum(version[:1])) for path, version in sorted(self._versions.items())]
+
     def fingerprint(self) -> Any:
         return sorted(self._versions.items()), self._closed
 
     def read(self, target: Target) -> Iterator[Chunk]:
         yield Chunk([], None, self._closed)
-        yield from self.decode(sorted(self._versions), self._open, target)
+        yield from super().read(target)
 
-    def _open(self, path: str) -> Any:
-        full = os.path.join(self.name, path)
+    def open(self, member: Member) -> Any:
+        full = os.path.join(self.name, member.path)
         # One request, whose failure can't be taken for a fault in the image.
-        return io.BytesIO(files.read(full)) if files.is_remote(full) and looks_like_image(path) else files.opened(full)
+        return io.BytesIO(files.read(full)) if files.is_remote(full) and looks_like_image(full) else files.opened(full)
 
     def _walk(self, relative: str, ancestors: tuple[str, ...], map_over: Callable) -> None:
         """Through linked folders, but not round in a circle."""
@@ -111,18 +166,42 @@ class FolderSource(FileSource):
                 self._versions[path] = status.version
 
 
+class OneFile(FileSource):
+    """A stack or a volume."""
+
+    def fingerprint(self) -> Any:
+        return files.version(self.name)
+
+    def members(self) -> Sequence[Member]:
+        return [Member(os.path.basename(self.name), 0)]
+
+    def open(self, member: Member) -> Any:
+        return io.BytesIO(files.read(self.name)) if files.is_remote(self.name) else files.opened(self.name)
+
+
 class ZipSource(FileSource):
     def fingerprint(self) -> Any:
         return files.version(self.name)
 
+    def members(self) -> Sequence[Member]:
+        found = {member_path(info.filename): info for info in self._archive.infolist()}
+        return [Member(path, found[path].file_size, found[path]) for path in sorted(filter(None, found))]
+
+    def open(self, member: Member) -> Any:
+        return _extract(self._archive, member.place)
+
     def read(self, target: Target) -> Iterator[Chunk]:
         try:
-            with files.opened(self.name) as file, zipfile.ZipFile(file) as archive:
-                members = {info.filename.replace("\\", "/").removeprefix("./"): info for info in archive.infolist()}
-                paths = [path for path in members if path[-1:] != "/" and not any(map(is_litter, path.split("/")))]
-                yield from self.decode(sorted(paths), lambda path: _extract(archive, members[path]), target)
+            with files.opened(self.name) as file, zipfile.ZipFile(file) as self._archive:
+                yield from super().read(target)
         except zipfile.BadZipFile as error:
             raise damaged(self.name, error) from None
+
+
+def member_path(name: str) -> str:
+    """Of an archive's entry. It is empty for a folder or litter."""
+    path = name.replace("\\", "/").removeprefix("./")
+    return "" if path.endswith("/") or any(map(is_litter, path.split("/"))) else path
 
 
 def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
@@ -136,11 +215,28 @@ def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         raise Unreadable(str(error)) from None
 
 
-def _top_folders(folders: Mapping[str, splits.Folders]) -> dict[str, str]:
-    """Each file's folder at the first level that tells the images apart. Empty unless every image is in one."""
-    of_images = [own for path, own in folders.items() if looks_like_image(path)]
+def _images(paths: Sequence[str], plain: bool) -> dict[str, None]:
+    """The files that are meant as images, in order. Arrays count, and so do files with no extension, as DICOM series
+    often have, unless they are outnumbered by pictures."""
+    kinds = [[path for path in paths if looks_like_image(path, plain)]]
+    if not plain:
+        arrays = [path for path in paths if path.lower().endswith(".npy")]
+        bare = [path for path in paths if re.search(r"(^|/)[^/.]*\d[^/.]*$|\.\d+$", path)]
+        kinds += [kind for kind in (arrays, bare) if len(kind) > len(kinds[0])]
+    return dict.fromkeys(sorted(path for kind in kinds for path in kind))
+
+
+def _contents(paths: Iterable[str]) -> str:
+    kinds = collections.Counter(os.path.splitext(path)[1].lower() for path in paths).most_common(6)
+    listed = ", ".join(f"{count:,} {kind!r}" if kind else f"{count:,} with no extension" for kind, count in kinds)
+    return f"Its files are: {listed}." if kinds else "It is empty."
+
+
+def _top_folders(folders: Mapping[str, splits.Folders], of_images: Sequence[splits.Folders]) -> dict[str, str]:
+    """Each file's folder at the first level that tells the images apart. A stray image above that level has none."""
     shared = len(os.path.commonprefix(of_images))  # noqa: RUF071 (these are lists of names)
-    if not all(len(own) > shared for own in of_images):
-        return {}
-    names = {own[shared] for own in of_images}
+    inside = [own for own in of_images if len(own) > shared]
+    names = {own[shared] for own in inside}
+    if len(names) < 2:
+        return _top_folders(folders, inside) if inside else {}
     return {path: own[shared] for path, own in folders.items() if len(own) > shared and own[shared] in names}

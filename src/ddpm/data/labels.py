@@ -60,8 +60,12 @@ def places_by_name(classes: Sequence[str], names: Sequence[str]) -> np.ndarray:
     return np.array([numbers.get(name, numbers.get(_plain(name), NO_LABEL)) for name in names], np.int32)
 
 
-def renumbered(labels: np.ndarray | None, own_classes: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+def renumbered(
+    labels: np.ndarray | None, own_classes: Sequence[str], classes: Sequence[str], why_none: str | None = None
+) -> np.ndarray:
     """A data set's labels, which count among its `own_classes`, as numbers among a model's `classes`."""
+    if labels is None and why_none:
+        raise UserError(f"The classes can't be used: {printable(why_none)}. Mend that, or set model.conditional=false.")
     if labels is None:
         raise UserError(
             "Not every image has a class. In a folder, each must be in its class's subfolder, with none beside those; "

@@ -8,19 +8,25 @@ from pathlib import Path
 import numpy as np
 
 from ddpm.config import DataConfig
-from ddpm.data import decoded
+from ddpm.data import decoded, streamed
 from ddpm.data.arrays import IDX_IMAGES, IdxSource, MemorySource, NpySource, NpzSource
-from ddpm.data.folders import FolderSource, ZipSource, is_litter, looks_like_image
+from ddpm.data.containers import EXTENSIONS
+from ddpm.data.folders import FolderSource, OneFile, ZipSource, is_litter, looks_like_image
+from ddpm.data.image_set import ImageSet
 from ddpm.data.pictures import Target
 from ddpm.data.records import RECORD_FILE, RecordSource
 from ddpm.data.source import Source
 from ddpm.data.splits import ALL, TRAIN
+from ddpm.data.tars import TAR_FILE, TarSource
 from ddpm.errors import UserError, suggestion
 from ddpm.io import files, outputs
 from ddpm.system.runtime import on_this_machine, quiet_logging
 
 PACKAGED = Path(__file__).with_name("packaged")
 BY_EXTENSION: dict[str, Callable[[str, str], Source]] = {".npz": NpzSource, ".npy": NpySource, ".zip": ZipSource}
+BY_EXTENSION |= {".tif": OneFile, ".tiff": OneFile}
+# A folder of shards may hold this many pictures too, such as those of its README.
+MOST_PICTURES_BESIDE_SHARDS = 3
 TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.-]+)?(:[\d.*]+)?")
 
 Images = files.PathLike | np.ndarray
@@ -33,52 +39,63 @@ def load_images(
     tfds_dir: str | None = None,
     or_whole: bool = False,
     validation: str | None = None,
-) -> decoded.ImageSet:
+    stream: bool | None = None,
+    has_range: bool = False,
+) -> ImageSet:
     """A source with no splits counts as its own "train", or with `or_whole` as any split.
 
-    Whatever part of the source is also the `validation` set is left out.
+    Whatever part of the source is also the `validation` set is left out. `stream` is `DataConfig`'s, and if that
+    `has_range`, a streamed set's own is not looked for.
     """
     with on_this_machine(), quiet_logging():
         source = (
             MemorySource(images, split)
             if isinstance(images, np.ndarray)
-            else open_source(images, split, tfds_dir, validation)
+            else open_source(images, split, tfds_dir, validation, target.plain)
         )
-        found = decoded.load(source, target)
+        found: ImageSet | None = None if stream else decoded.load(source, target, only_if_cached=True)
+        if found is None and stream is not False and not target.plain:
+            found = streamed.load(source, target, bool(stream), has_range)
+        found = found or decoded.load(source, target)
+        assert found is not None
     if found.split is None and split not in (TRAIN, ALL) and not or_whole:
         raise UserError(f"'{source.name}' is not divided into splits, so it has no '{split}'. Leave the split out.")
     return found
 
 
-def training_images(data: DataConfig, array: np.ndarray | None = None) -> decoded.ImageSet:
+def training_images(data: DataConfig, array: np.ndarray | None = None) -> ImageSet:
     """The images that a run with these settings trains on. An `array` stands in for `data.source`."""
-    target = Target(data.image_size, data.channels, data.colour_profiles)
-    validation = data.validation and located(data.validation)
-    return load_images(
-        str(data.source) if array is None else array, target, data.split, data.tfds_dir, validation=validation
-    )
+    source, validation = str(data.source) if array is None else array, data.validation and located(data.validation)
+    reading = {"validation": validation, "stream": data.stream, "has_range": bool(data.range)}
+    return load_images(source, Target.of(data), data.split, data.tfds_dir, **reading)  # type: ignore[arg-type]
 
 
 def open_source(
-    source: files.PathLike, split: str = TRAIN, tfds_dir: str | None = None, validation: str | None = None
+    source: files.PathLike,
+    split: str = TRAIN,
+    tfds_dir: str | None = None,
+    validation: str | None = None,
+    plain: bool = False,
 ) -> Source:
     name = files.normalise(source)
     if name.startswith("packaged:"):
         return _packaged(name.removeprefix("packaged:"), split)
     path = files.absolute(name)
     if files.is_folder(path):
-        return _folder(path, split, validation)
+        return _folder(path, split, validation, plain)
     if files.exists(path):
         return _file(path, split)
-    if "*" in name and (records := list(filter(RECORD_FILE.search, files.matching(path)))):
-        return RecordSource(path, split, records, validation)
+    if "*" in name and (shards := _shards(path, split, files.matching(path), validation)):
+        return shards
     if name.startswith("tfds:") or TFDS_NAME.fullmatch(name):
         from ddpm.data import tfds  # takes seconds to import
 
         if name.startswith("tfds:") or tfds_dir or tfds.is_registered(name):
             return tfds.by_name(name.removeprefix("tfds:"), split, tfds_dir)
         raise UserError(f"There is no file, folder or tensorflow-datasets set called '{name}'. Check the name.")
-    remedy = "Patterns work only for TFRecords; give the folder" if "*" in name else "Check the path"
+    remedy = (
+        "Patterns work only for TFRecords, tar and parquet files; give the folder" if "*" in name else "Check the path"
+    )
     raise UserError(f"There is no file or folder '{name}'. {remedy}.")
 
 
@@ -104,15 +121,28 @@ def _file(path: str, split: str) -> Source:
     name = os.path.basename(path).lower()
     if kind := BY_EXTENSION.get(os.path.splitext(name)[1]):
         return kind(path, split)
-    if RECORD_FILE.search(name):
-        return RecordSource(path, split, [path])
+    if shards := _shards(path, split, [path], None):
+        return shards
+    if EXTENSIONS.search(name):
+        return OneFile(path, split)
     if re.search(r"(idx\d?|ubyte)(\.gz)?$", name):
         return IdxSource(path, split)
-    remedy = "Give its folder" if looks_like_image(name) else "Give a folder, .zip, .npz, .npy, IDX or TFRecord file"
+    remedy = "Give its folder" if looks_like_image(name) else "docs/data.md lists the kinds that can"
     raise UserError(f"'{path}' is not a set of images that can be read. {remedy}.")
 
 
-def _folder(path: str, split: str, validation: str | None) -> Source:
+def _shards(name: str, split: str, paths: list[str], validation: str | None) -> Source | None:
+    if records := list(filter(RECORD_FILE.search, paths)):
+        return RecordSource(name, split, records, validation)
+    if tables := [path for path in paths if path.lower().endswith(".parquet")]:
+        from ddpm.data.parquet import ParquetSource  # slow to import
+
+        return ParquetSource(name, split, tables, validation)
+    archives = list(filter(TAR_FILE.search, paths))
+    return TarSource(name, split, archives, validation) if archives else None
+
+
+def _folder(path: str, split: str, validation: str | None, plain: bool) -> Source:
     if outputs.is_unfinished(path):
         raise UserError(f"The job that was writing '{path}' didn't finish. Run it again.")
     names = [name for name in files.names_in(path) if not is_litter(name)]
@@ -128,4 +158,14 @@ def _folder(path: str, split: str, validation: str | None) -> Source:
         if len(chosen) != 1:
             raise UserError(f"'{path}' has no single IDX file for the split '{split}'. Name one of {idx[:6]}.")
         return IdxSource(os.path.join(path, *chosen.values()), split, has_splits=True)
-    return FolderSource(path, split, validation)
+    folder = FolderSource(path, split, validation)
+    paths = [member.path for member in folder.members()]
+    loose = [name for name in paths if looks_like_image(name) or name.endswith(".npy")]
+    packed = [os.path.join(path, name) for name in paths if TAR_FILE.search(name) or name.lower().endswith(".parquet")]
+    if plain or not packed:
+        return folder
+    if len(loose) <= MOST_PICTURES_BESIDE_SHARDS and (shards := _shards(path, split, packed, validation)):
+        shards.left_out = [*shards.left_out, *folder.left_out, *map(repr, loose)]
+        return shards
+    folder.left_out = [*folder.left_out, f"{len(packed):,} tar or parquet file(s)"]
+    return folder

@@ -8,13 +8,17 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.download import downloader
 
 from ddpm.data.pictures import Target
-from ddpm.data.source import FILES_PER_CHUNK, Chunk, Encoded, Source, decode_chunk
+from ddpm.data.source import FILES_PER_CHUNK, Blocks, Chunk, Encoded, Source, decode_chunk
 from ddpm.errors import UserError, first_line, suggestion
-from ddpm.io import files
+from ddpm.io import cache, files
+from ddpm.system import progress
+from ddpm.system.runtime import on_this_machine
 
 # With its own ten, it takes over three minutes to report that there is no network.
 RETRIES = 4
@@ -45,7 +49,7 @@ def by_name(name: str, split: str, data_dir: str | None) -> "TfdsSource":
 
 
 def by_folder(folder: str, split: str) -> "TfdsSource":
-    return TfdsSource(tfds.builder_from_directory(folder), split)
+    return TfdsSource(tfds.builder_from_directory(files.real(folder) if files.is_remote(folder) else folder), split)
 
 
 def _prepare(builder: Any, root: str) -> None:
@@ -96,6 +100,42 @@ class TfdsSource(Source):
                 for index, (content, label) in enumerate(zip(encoded, labels, strict=True), number * FILES_PER_CHUNK)
             ]
             yield decode_chunk(items, target)
+
+    def blocks(self) -> Blocks | None:
+        """A block is a shard, as the place of a record in one isn't stored."""
+        if self._builder.info.file_format != tfds.core.FileFormat.TFRECORD:
+            return None
+        shards = self._builder.info.splits[self.split].file_instructions
+
+        def column(at: int, name: str) -> list[Any]:
+            with on_this_machine():
+                records = tf.data.TFRecordDataset(shards[at].filename).skip(shards[at].skip).take(shards[at].take)
+                features = [tf.train.Example.FromString(r).features.feature[name] for r in records.as_numpy_iterator()]
+            return [(feature.bytes_list.value or feature.int64_list.value)[0] for feature in features]
+
+        def read(at: int) -> list[Encoded]:
+            contents = enumerate(column(at, str(self._image)))
+            return [
+                Encoded(f"{shards[at].filename}, record {i}", functools.partial(io.BytesIO, c)) for i, c in contents
+            ]
+
+        def write_labels(path: str) -> None:
+            progress.say("Reading every example's label, once")
+            with files.writing(path) as file:
+                np.save(file, np.concatenate([column(at, str(self._label)) for at in range(len(shards))]))
+
+        def labels() -> np.ndarray | None:
+            if not self._label:
+                return None
+            with cache.intact(
+                cache.path_for("indexes", [self.name, self.split, self.fingerprint()]), write_labels
+            ) as path:
+                found = np.load(path)
+            return found if found.min() >= 0 else None
+
+        counts = np.array([shard.take if shard.take >= 0 else shard.examples_in_shard - shard.skip for shard in shards])
+        whole = self._builder.info.dataset_size / self._builder.info.splits.total_num_examples
+        return Blocks(counts, int(whole * counts.sum()), read, labels)
 
     def _feature(self, kind: type, usual_name: str) -> str | None:
         names = [name for name, feature in self._builder.info.features.items() if isinstance(feature, kind)]

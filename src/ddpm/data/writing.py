@@ -1,15 +1,18 @@
-"""Batches of uint8 NHWC images to a PNG grid, a GIF, an `.npz` file or a folder."""
+"""Batches of NHWC images to an `.npz` file or a folder as they are, or to a PNG grid or a GIF as 8-bit views."""
 
 import contextlib
 import functools
+import io
 import itertools
 import math
 import os
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
+import tifffile
 from PIL import Image, PngImagePlugin
 
 from ddpm.data.labels import Labelled
@@ -17,11 +20,12 @@ from ddpm.errors import UserError, option
 from ddpm.io import files, outputs
 
 GAP = 2
-NUMBERED = re.compile(r"\d{6,8}\.png")
-# A text chunk in every PNG. It tells our files from the user's without a list that other programs would trip over.
+NUMBERED = re.compile(r"\d{6,8}\.(png|tif)")
+# A note in every PNG and TIFF. It tells our files from the user's without a list that other programs would trip over.
 SIGNATURE = "Software", "ddpm"
 MAX_GRID_PIXELS = 2**27
 FRAME_MILLISECONDS, LAST_FRAME_MILLISECONDS = 100, 1000
+View = Callable[[np.ndarray], np.ndarray]
 
 
 def output_kind(path: str) -> str:
@@ -55,26 +59,33 @@ def check_size(path: str, count: int, shape: tuple[int, ...]) -> None:
 
 
 def write_images(
-    path: str, batches: Iterable[np.ndarray], count: int, labels: Labelled | None = None, columns: int | None = None
+    path: str,
+    batches: Iterable[np.ndarray],
+    count: int,
+    labels: Labelled | None = None,
+    columns: int | None = None,
+    view: View = np.asarray,
 ) -> None:
     """Write as `output_kind` says. Only a picture holds all the images in memory; in a GIF each is a frame."""
     kind = output_kind(path)
     if kind == ".npz":
         write_npz(path, batches, count, labels)
     elif kind == ".png":
-        write_png(path, grid(np.concatenate(list(batches)), columns))
+        write_png(path, grid(np.concatenate(list(map(view, batches))), columns))
     elif kind == ".gif":
-        _write_gif(path, np.concatenate(list(batches)))
+        _write_gif(path, np.concatenate(list(map(view, batches))))
     else:
         _write_folder(path, batches, count)
 
 
-def write_progression(path: str, frames: np.ndarray, labels: Labelled | None = None) -> None:
+def write_progression(path: str, frames: np.ndarray, labels: Labelled | None = None, view: View = np.asarray) -> None:
     """[samples, frames, H, W, C] as it is, as a GIF of grids, or as a strip for each sample."""
     kind, (count, length, *shape) = output_kind(path), frames.shape
     if kind == ".npz":
         write_npz(path, [frames], count, labels)
-    elif kind == ".png":
+        return
+    frames = view(frames)
+    if kind == ".png":
         write_png(path, grid(frames.reshape(-1, *shape), length))
     elif kind == ".gif":
         _write_gif(path, [grid(moment) for moment in frames.swapaxes(0, 1)])
@@ -93,8 +104,8 @@ def grid(images: np.ndarray, columns: int | None = None) -> np.ndarray:
 
 
 def viewable(image: np.ndarray) -> np.ndarray:
-    """The first three channels as colour, or the first alone as grey."""
-    return image[..., :3] if image.shape[-1] >= 3 else image[..., :1]
+    """Four channels as colour and opacity. Of any other number, the first three as colour, or the first as grey."""
+    return image if image.shape[-1] == 4 else image[..., :3] if image.shape[-1] >= 3 else image[..., :1]
 
 
 def write_png(path: str, image: np.ndarray, sync: bool = True) -> None:
@@ -108,7 +119,7 @@ def write_npz(path: str, batches: Iterable[np.ndarray], count: int, labels: Labe
     """Images as `arr_0`, beside any labels. They are streamed, which `np.savez` can't do."""
     batches = iter(batches)
     first = next(batches)
-    header = {"descr": "|u1", "fortran_order": False, "shape": (int(count), *first.shape[1:])}
+    header = {"descr": first.dtype.str, "fortran_order": False, "shape": (int(count), *first.shape[1:])}
     with files.writing(path) as file, zipfile.ZipFile(file, "w") as archive:
         with archive.open("arr_0.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)
@@ -122,7 +133,28 @@ def write_npz(path: str, batches: Iterable[np.ndarray], count: int, labels: Labe
 def _write_folder(folder: str, batches: Iterable[np.ndarray], count: int) -> None:
     with outputs.whole_folder(folder, functools.partial(_earlier_images, count)) as staged:
         for index, image in enumerate(itertools.chain.from_iterable(batches)):
-            write_png(os.path.join(staged, f"{index:06d}.png"), image, sync=False)
+            if image.dtype == np.uint8 and image.shape[2] in (1, 3, 4):
+                write_png(os.path.join(staged, f"{index:06d}.png"), image, sync=False)
+            else:
+                _write_tiff(os.path.join(staged, f"{index:06d}.tif"), image)
+
+
+def _write_tiff(path: str, image: np.ndarray) -> None:
+    content, is_grey = io.BytesIO(), image.shape[2] == 1
+    layout: dict[str, Any] = {"photometric": "rgb" if image.shape[2] == 3 else "minisblack"}
+    layout |= {} if is_grey else {"planarconfig": "contig"}
+    tifffile.imwrite(content, image[..., 0] if is_grey else image, software=SIGNATURE[1], **layout)
+    with files.writing(path, sync=False) as file:
+        file.write(content.getvalue())
+
+
+def _is_ours(path: str) -> bool:
+    with files.opened(path) as file:
+        if path.endswith(".png"):
+            return "\0".join(SIGNATURE).encode() in file.read(64)
+        with contextlib.suppress(ValueError, IndexError), tifffile.TiffFile(io.BytesIO(file.read())) as tiff:
+            return tiff.pages.first.software == SIGNATURE[1]
+    return False
 
 
 def _replaced(path: str, count: int) -> outputs.Replaced | None:
@@ -133,11 +165,9 @@ def _earlier_images(count: int, folder: str) -> list[str]:
     """The numbered images that ddpm wrote. Anyone else's stay, so none may have a name that `count` new ones need."""
     earlier = []
     for name in filter(NUMBERED.fullmatch, files.names_in(folder)):
-        with files.opened(os.path.join(folder, name)) as file:
-            signed = "\0".join(SIGNATURE).encode() in file.read(64)
-        if signed:
+        if _is_ours(os.path.join(folder, name)):
             earlier.append(name)
-        elif int(name.removesuffix(".png")) < count:
+        elif int(name.partition(".")[0]) < count:
             raise UserError(
                 f"'{folder}' holds {name}, which this version of ddpm did not write. Choose another {option.out}."
             )
@@ -145,7 +175,11 @@ def _earlier_images(count: int, folder: str) -> list[str]:
 
 
 def _write_gif(path: str, frames: Iterable[np.ndarray]) -> None:
-    first, *rest = map(_picture, frames)
+    white = functools.partial(Image.new, "RGBA", color="white")  # a GIF has no partial transparency
+    first, *rest = (
+        Image.alpha_composite(white(picture.size), picture).convert("RGB") if picture.mode == "RGBA" else picture
+        for picture in map(_picture, frames)
+    )
     durations = [FRAME_MILLISECONDS] * len(rest) + [LAST_FRAME_MILLISECONDS]
     with files.writing(path) as file:
         first.save(file, "GIF", save_all=True, append_images=rest, duration=durations if rest else durations[0], loop=0)

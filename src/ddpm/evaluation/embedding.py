@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ddpm.data.decoded import ImageSet
+from ddpm.data.codec import Codec
+from ddpm.data.image_set import ImageSet
 from ddpm.errors import UserError
 from ddpm.evaluation import scores, statistics
 from ddpm.evaluation.dinov2 import Dinov2
@@ -14,7 +15,7 @@ from ddpm.evaluation.inception import Inception
 from ddpm.evaluation.mapping import map_images
 from ddpm.io import cache, files
 from ddpm.io.resumable import Workspace
-from ddpm.io.rows import Rows
+from ddpm.io.rows import Rows, StoredRows
 from ddpm.system import distribute
 
 FEATURE_BATCH = {"CPU": 8, "GPU": 128, "TPU": 64}
@@ -31,17 +32,20 @@ def load_network(name: str, strategy: distribute.Strategy) -> FeatureNetwork:
 
 
 class Embedded(NamedTuple):
-    rows: Rows
+    rows: StoredRows
     features: scores.Vectors
     logits: scores.Vectors
 
 
 class Embedder:
-    def __init__(self, network: FeatureNetwork, strategy: distribute.Strategy, batch_size: int | None = None) -> None:
-        self.network, self.strategy = network, strategy
+    def __init__(
+        self, network: FeatureNetwork, strategy: distribute.Strategy, codec: Codec, batch_size: int | None = None
+    ) -> None:
+        """The network sees images as the `codec` shows them."""
+        self.network, self.strategy, self.codec = network, strategy, codec
         usual = FEATURE_BATCH[distribute.device_kind(strategy)]
         self.batch_size = min(batch_size or usual, usual)
-        self.step = distribute.on_replicas(strategy, network.__call__)
+        self.step = distribute.on_replicas(strategy, lambda images: network(codec.view(images)))
 
     def embed(self, space: Workspace, name: str, images: Rows, identity: Any, keep: bool = False) -> Embedded:
         """`identity` stands for the images' pixels."""
@@ -52,7 +56,7 @@ class Embedder:
 
         most, width = self.batch_size, self.network.width
         compute = functools.partial(map_images, self.strategy, f"Features of {name}", embed_batch, images, count, most)
-        key = [self.network.digest, identity, distribute.best_products(self.strategy)]
+        key = [self.network.digest, identity, self.codec.values, distribute.best_products(self.strategy)]
         shape = count, width + self.network.classes
         rows = space.rows("features", key, shape, np.float32, compute, keep)
         features = scores.Vectors(lambda indices: rows.read(indices)[:, :width], np.arange(count))

@@ -10,7 +10,8 @@ import numpy as np
 
 from ddpm.config import Config
 from ddpm.config.reading import flatten
-from ddpm.data.decoded import ImageSet
+from ddpm.data.codec import codec_for
+from ddpm.data.image_set import ImageSet
 from ddpm.data.writing import grid
 from ddpm.errors import UserError, option
 from ddpm.evaluation import statistics, tfgan
@@ -52,12 +53,13 @@ class Evaluator:
         self._references = {name: data for name, data in {"": reference, "_validation": validation}.items() if data}
         self._sets = [data for data in self._references.values() if isinstance(data, ImageSet)]
         self._likelihood: Likelihood | None = None
+        self.codec = codec_for(config.data)
         self._check_request()
         self.embedder = None
         if self._needing(Needs.FEATURES):
             try:
                 self.embedder = Embedder(
-                    load_network(self.settings.features, strategy), strategy, config.sample.batch_size
+                    load_network(self.settings.features, strategy), strategy, self.codec, config.sample.batch_size
                 )
             except UserError as error:
                 raise NoFeatureNetwork(*error.args) from None
@@ -84,7 +86,7 @@ class Evaluator:
         if self._training_images_changed(model):
             report.notes.append("The reference is not what this model was trained on: its images have changed since.")
         with Workspace(self.strategy) as space:
-            evidence = Evidence(space, report, self.settings, self._references)
+            evidence = Evidence(space, report, self.settings, self._references, self.codec)
             if any(Needs.MODEL in METRICS[name].needs for name in names):
                 self._add_model(evidence, model)
             if job:
@@ -101,7 +103,10 @@ class Evaluator:
         if images.skipped or images.left_out:
             report.notes.append(f"Not all samples were read: {images.summary()}")
         with Workspace(self.strategy) as space:
-            evidence, chosen = Evidence(space, report, self.settings, self._references), images.subset(count)
+            evidence, chosen = (
+                Evidence(space, report, self.settings, self._references, self.codec),
+                images.subset(count),
+            )
             self._add_samples(evidence, chosen, chosen.digest)
             return self._measure(evidence, set(self.settings.metrics), folder, operator.call)
 
@@ -180,6 +185,8 @@ class Evaluator:
             "features": network and network.name,
             "features_digest": network and network.digest[:16],
         }
+        if not self.codec.values.are_pictures:
+            described["values"] = str(self.codec.values)
         if distribute.device_kind(self.strategy) != "CPU":
             described["products"] = distribute.best_products(self.strategy)
         for name, data in (("reference", self.reference), ("validation", self.validation)):
@@ -196,6 +203,8 @@ class Evaluator:
             raise UserError(
                 f"{needy[0].upper()} needs Inception's class scores, which dinov2 lacks. Leave it out of the metrics."
             )
+        if (needy := self._needing(Needs.PICTURES)) and not self.codec.values.are_pictures:
+            raise UserError(f"{needy[0]} is defined for 8-bit pictures, and these are {self.codec.values}. Use loss.")
         on_validation = self._needing(Needs.MODEL) if self.validation else []
         for name in (name for name in self._needing(Needs.REFERENCE) if name not in on_validation):
             if self.reference is None:
@@ -203,7 +212,7 @@ class Evaluator:
             if isinstance(self.reference, str) and Needs.REAL_IMAGES in METRICS[name].needs:
                 raise UserError(f"{name} needs real images, and '{self.reference}' holds only statistics.")
         if self._needing(Needs.FEATURES):
-            if (channels := self.config.data.channels) not in (1, 3):
+            if (channels := self.config.data.shape[2]) not in (1, 3):
                 raise UserError(
                     f"Feature networks take grey or colour images, not {channels} channels. Use bpd or loss."
                 )
@@ -213,8 +222,10 @@ class Evaluator:
     def _add_samples(self, evidence: Evidence, images: Rows, identity: str) -> None:
         # A set that is given may be sorted by class, unlike a model's samples.
         shown = images.subset(SAMPLES_SHOWN) if isinstance(images, ImageSet) else images
-        evidence.shown = shown.read(range(min(images.count, SAMPLES_SHOWN)))
+        evidence.shown = evidence.view(shown.read(range(min(images.count, SAMPLES_SHOWN))))
         evidence.report.pictures["samples"] = grid(evidence.shown)
+        if not self.codec.values.are_pictures:
+            evidence.report.notes.append(f"The {self.codec.values} were scaled to 8-bit pictures to be compared.")
         if self.embedder:
             evidence.embedder = self.embedder
             evidence.generated = self.embedder.embed(evidence.space, "samples", images, identity)

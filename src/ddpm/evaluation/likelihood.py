@@ -8,7 +8,7 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from ddpm.data.decoded import ImageSet
+from ddpm.data.image_set import ImageSet
 from ddpm.diffusion.bound import prior_term
 from ddpm.diffusion.conditions import Conditions
 from ddpm.diffusion.schedule import Schedule

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ddpm.config import EvaluateConfig
-from ddpm.data.decoded import ImageSet
+from ddpm.data.codec import Codec
+from ddpm.data.image_set import ImageSet
 from ddpm.diffusion.conditions import Conditions
 from ddpm.evaluation import memorisation, scores, statistics
 from ddpm.evaluation.embedding import Embedded, Embedder
@@ -29,6 +30,8 @@ class Needs(enum.Flag):
     REFERENCE = enum.auto()
     """Real images, or their statistics."""
     REAL_IMAGES = enum.auto()
+    PICTURES = enum.auto()
+    """8-bit values, each standing for a bin of 1/256."""
     MODEL = enum.auto()
     """The model itself, on the validation images if there are any."""
 
@@ -42,12 +45,16 @@ class Evidence:
     settings: EvaluateConfig
     references: dict[str, ImageSet | str]
     """By the suffix that their results get."""
+    codec: Codec
     embedder: Embedder = dataclasses.field(init=False)
     generated: Embedded = dataclasses.field(init=False)
     shown: np.ndarray = dataclasses.field(init=False)
-    """The first few samples."""
+    """The first few samples, as 8-bit pictures."""
     likelihood: Likelihood = dataclasses.field(init=False)
     held_out: tuple[ImageSet, Conditions] = dataclasses.field(init=False)
+
+    def view(self, images: np.ndarray) -> np.ndarray:
+        return np.asarray(self.codec.view(images))
 
     def real(self) -> Iterator[tuple[str, Embedded]]:
         sets = ((suffix, data) for suffix, data in self.references.items() if isinstance(data, ImageSet))
@@ -102,7 +109,7 @@ def _recall(e: Evidence) -> Results:
 def _nearest(e: Evidence) -> Results:
     real = e.references[""]
     assert isinstance(real, Rows)
-    e.report.pictures["memorisation"], distances = memorisation.nearest(e.shown, real)
+    e.report.pictures["memorisation"], distances = memorisation.nearest(e.shown, real, e.view)
     yield from {"nearest": float(distances.mean()), "nearest_min": float(distances.min())}.items()
 
 
@@ -135,5 +142,7 @@ METRICS = {
     "recall": Metric(_recall, _COMPARES | Needs.REAL_IMAGES, max),
     "nearest": Metric(_nearest, Needs.SAMPLES | Needs.REFERENCE | Needs.REAL_IMAGES, None),
     "loss": Metric(_loss, Needs.MODEL | Needs.REFERENCE | Needs.REAL_IMAGES, min, ("train.log_sigma", "train.min_snr")),
-    "bpd": Metric(_bits_per_dim, Needs.MODEL | Needs.REFERENCE | Needs.REAL_IMAGES, min, ("evaluate.exact",)),
+    "bpd": Metric(
+        _bits_per_dim, Needs.MODEL | Needs.REFERENCE | Needs.REAL_IMAGES | Needs.PICTURES, min, ("evaluate.exact",)
+    ),
 }

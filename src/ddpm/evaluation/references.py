@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpm.config import Config, DataConfig
-from ddpm.data.decoded import ImageSet
+from ddpm.data.image_set import ImageSet
 from ddpm.data.labels import NO_LABEL, places_by_name, renumbered
 from ddpm.data.opening import Images, is_path, load_images, training_images
 from ddpm.data.pictures import Target
@@ -37,8 +37,8 @@ def load_references(
 
     `loaded` is the run's training set, and `digest` that set's digest when the model was trained.
     """
-    data, target = config.data, Target(config.data.image_size, config.data.channels)
-    own_target = target._replace(colour_profiles=data.colour_profiles)
+    data = config.data.settled
+    target, own_target = Target.for_model(data), Target.of(data)
 
     def described(images: ImageSet) -> ImageSet:
         if images.skipped or (images.left_out and reference is not None):
@@ -46,11 +46,11 @@ def load_references(
         return images
 
     def load(images: Images, target: Target, split: str, or_whole: bool = False) -> ImageSet:
-        return described(load_images(images, target, split, data.tfds_dir, or_whole))
+        return described(load_images(images, target, split, data.tfds_dir, or_whole, has_range=True))
 
     real: ImageSet | str | None = loaded
     if reference is not None:
-        real = _statistics_file(reference) or load(reference, target, "train")
+        real = statistics_file(reference) or load(reference, target, "train")
     elif not loaded and data.source and _is_gone(data.source):
         progress.say(f"The run's own images are no longer at {data.source}")
     elif not loaded and data.source:
@@ -75,7 +75,7 @@ def load_references(
         data.source.startswith("packaged:") or (is_path(data.source) and not _is_gone(data.source))
     )
     training = _trained_on(data, digest) if reference is not None and at_hand else real
-    return References(real, held_out, held_out.count_also_in(training) if isinstance(training, ImageSet) else None)
+    return References(real, held_out, training.count_among(held_out) if isinstance(training, ImageSet) else None)
 
 
 def _trained_on(data: DataConfig, digest: str | None) -> ImageSet:
@@ -96,7 +96,7 @@ def _trained_on(data: DataConfig, digest: str | None) -> ImageSet:
     return images if not images.left_out or (digest or "").startswith(images.digest) else whole() or images
 
 
-def _statistics_file(reference: Images) -> str | None:
+def statistics_file(reference: Images) -> str | None:
     path = None if isinstance(reference, np.ndarray) else files.normalise(reference)
     return path if path and statistics.is_statistics_file(path) else None
 

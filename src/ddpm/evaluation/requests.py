@@ -10,7 +10,7 @@ from ddpm.data.pictures import Target
 from ddpm.errors import NumericalError
 from ddpm.evaluation.evaluator import Evaluator
 from ddpm.evaluation.metrics import METRICS, Needs
-from ddpm.evaluation.references import load_references
+from ddpm.evaluation.references import load_references, statistics_file
 from ddpm.io import files, outputs
 from ddpm.model import DiffusionModel
 from ddpm.system import distribute, progress
@@ -32,9 +32,18 @@ def of_model(model: DiffusionModel, request: Request) -> dict[str, Any]:
 
 
 def of_images(samples: Images, target: Target, strategy: distribute.Strategy, request: Request) -> dict[str, Any]:
+    """The real images decide what is black and white, so that scores against them can be compared."""
+    target = target._replace(finds_grey=False)  # grey samples must not make a colour reference grey
     images = load_images(samples, target)
-    shape = {"data.image_size": images.shape[:2], "data.channels": images.shape[2], "evaluate.num": images.count}
-    evaluator = _evaluator(strategy, load_config(Config(), shape), request, [samples])
+    values, real = images.values, request.reference
+    if not values.are_pictures and real is not None and not statistics_file(real):
+        own = load_images(real, target._replace(size=(images.shape[0], images.shape[1]), channels=images.shape[2]))
+        values = own.values
+        if values.dtype != images.values.dtype and "uint8" in (values.dtype, images.values.dtype):
+            images = load_images(samples, target._replace(dtype=values.dtype, levels=values.levels))
+    settings = {"data.image_size": images.shape[:2], "data.channels": images.shape[2], "evaluate.num": images.count}
+    settings |= {f"data.{name}": value for name, value in values._asdict().items()}
+    evaluator = _evaluator(strategy, load_config(Config(), settings), request, [samples])
     return evaluator.evaluate_images(images, evaluator.settings.num, request.folder).as_dict()
 
 

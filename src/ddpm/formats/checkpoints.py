@@ -19,7 +19,7 @@ from ddpm.io import files
 from ddpm.io.outputs import UNFINISHED
 from ddpm.system import progress
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 FOLDER, SNAPSHOTS = "checkpoints", "snapshots"
 STEP_FOLDER = re.compile(r"step-(\d+)")
@@ -96,6 +96,7 @@ def as_arrays(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
 def _model_checksum(settings: Mapping[str, Any]) -> int:
     """Of the settings that give the weights their meaning. Others, such as the data's path, may be edited."""
     model = [settings["model"], settings["diffusion"], settings["data"]["image_size"], settings["data"]["channels"]]
+    model += [settings["data"][name] for name in ("dtype", "range", "levels") if name in settings["data"]]
     return zlib.crc32(json.dumps(model, sort_keys=True).encode())
 
 
@@ -122,6 +123,8 @@ def open_checkpoint(path: str) -> Checkpoint:
             settings["data"]["colour_profiles"] = False  # its images were read without them
         elif manifest["model_crc32"] != _model_checksum(settings):
             raise Damaged(path, f"the model's settings in {MANIFEST} are not those that it was trained with")
+        if version < 3:
+            settings["data"]["plain_pictures"] = True
         step, notes, checksums = manifest["step"], manifest["notes"], manifest["crc32"]
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise Damaged(path, f"{MANIFEST} can't be read ({first_line(error)})") from None

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from ddpm.config import Config
+from ddpm.data.values import Values
 from ddpm.diffusion.schedule import PAPER_BETA_RANGE, PAPER_TIMESTEPS
 from ddpm.errors import UserError
 from ddpm.formats.diffusers_config import DOWN_BLOCKS, PADDINGS, PREDICTIONS, SCHEDULES, VARIANCES
@@ -56,6 +57,7 @@ def _check_expressible(config: Config) -> None:
     obstacles = {
         f"your own network ({model.network})": model.network != "unet",
         "model.conditional (DDPMPipeline passes no labels)": model.conditional,
+        f"images of {Values.of(config.data)}": not Values.of(config.data).are_pictures,
         f"model.block_size {model.block_size}": model.block_size > 1,
         "model.multipliers that don't start with 1": model.level_widths[0] != model.width,
         f"an odd model.width ({model.width})": model.width % 2,

@@ -44,7 +44,7 @@ def from_checkpoint(checkpoint: checkpoints.Checkpoint, weights: Weights) -> Sto
 def write(path: str, model: DiffusionModel) -> None:
     """One set of weights, and nothing that is particular to this machine."""
     settings, defaults = (flatten(config.model_dump()) for config in (model.config, Config()))
-    local = ["data.tfds_dir", "sample.batch_size"]
+    local = ["data.tfds_dir", "data.stream", "sample.batch_size"]
     local += [key for key in ("data.source", "data.validation") if settings[key] and is_path(settings[key])]
     local += [key for key in ("sample.sampler", "evaluate.sampler") if settings[key] not in SAMPLER_NAMES]
     local += ["evaluate.features"] * (settings["evaluate.features"] != "dinov2")

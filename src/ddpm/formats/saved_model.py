@@ -1,4 +1,4 @@
-"""A model and one plan as a TensorFlow SavedModel, from a seed to uint8 images. See docs/export.md."""
+"""A model and one plan as a TensorFlow SavedModel, from a seed to images. See docs/export.md."""
 
 import json
 import os
@@ -47,7 +47,10 @@ def write(path: str, source: DiffusionModel, **sampler: Any) -> None:
             return i + 1, batches.write(i, draw_batch(seed, examples, tf.gather(labels, examples)))
 
         empty = tf.TensorArray(
-            tf.uint8, -(-count // batch_size), element_shape=[None, *model.config.data.shape], infer_shape=False
+            model.codec.values.dtype,
+            -(-count // batch_size),
+            element_shape=[None, *model.config.data.shape],
+            infer_shape=False,
         )
         _, batches = tf.while_loop(lambda i, _: i * batch_size < count, add_batch, (0, empty), parallel_iterations=1)
         return batches.concat()

@@ -25,7 +25,7 @@ from ddpm.io import files
 from ddpm.system import progress
 
 # Downloads are left out: a machine may not be able to fetch them again.
-EVICTED_KINDS = ("images", "features", "samples", "measurements")
+EVICTED_KINDS = ("images", "features", "samples", "measurements", "indexes")
 DEFAULT_LIMIT_GB = 20
 ENTRY = re.compile(r"[0-9a-f]{32}(?=\.|$)")
 READ_BYTES = 2**24
@@ -122,6 +122,10 @@ def check_space(folder: Path, needed: int) -> None:
             f"This needs {needed / 1e9:,.1f} GB in {folder}, which has {free / 1e9:,.1f} GB free. "
             "Set DDPM_CACHE to a folder on a larger disk."
         )
+
+
+def has_room_for(size: int) -> bool:
+    return size <= min(_limit(0), 0.9 * shutil.disk_usage(path_for("images", None).parent).free)
 
 
 def _root() -> Path:

@@ -173,12 +173,24 @@ def move(path: str, destination: str) -> None:
 def opened(path: str, mode: str = "rb") -> Iterator[IO[bytes]]:
     with contextlib.ExitStack() as stack:
         opener = stack.enter_context(_gfile(path)).GFile if is_remote(path) else open
-        yield stack.enter_context(opener(path, mode))
+        file = stack.enter_context(opener(path, mode))
+        if is_remote(path):
+            vars(file)["closed"] = False  # other libraries ask, and TensorFlow's files don't say
+        yield file
 
 
 def read(path: str) -> bytes:
     with opened(path) as file:
         return file.read()
+
+
+def read_part(path: str, offset: int, size: int) -> bytes:
+    with opened(path) as file:
+        file.seek(offset)
+        content = file.read(size)
+    if len(content) < size:
+        raise OSError(errno.EIO, "The file is shorter than it was", path)
+    return content
 
 
 @contextlib.contextmanager

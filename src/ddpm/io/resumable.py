@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ddpm.io import cache
-from ddpm.io.rows import Rows
+from ddpm.io.rows import StoredRows
 from ddpm.system import distribute, progress
 
 
@@ -19,7 +19,7 @@ class Workspace:
 
     def __init__(self, strategy: distribute.Strategy) -> None:
         self._strategy = strategy
-        self._temporary: list[Rows] = []
+        self._temporary: list[StoredRows] = []
 
     def __enter__(self) -> Self:
         return self
@@ -37,7 +37,7 @@ class Workspace:
         dtype: npt.DTypeLike,
         compute: Callable[[int], Iterable[np.ndarray]],
         keep: bool = False,
-    ) -> Rows:
+    ) -> StoredRows:
         """An array of `shape`. `compute(first)` yields its rows from `first` on; `key` is all that they depend on."""
         count, *row_shape = shape
         row_bytes = math.prod(row_shape) * np.dtype(dtype).itemsize
@@ -57,7 +57,7 @@ class Workspace:
                     file.flush()
                     os.fsync(file.fileno())
                     cache.seal(path, checksum := zlib.crc32(content, checksum))
-            rows = Rows(path, count, row_shape, dtype)
+            rows = StoredRows(path, count, row_shape, dtype)
             if not keep:
                 self._temporary.append(rows)
             return rows

@@ -117,7 +117,9 @@ class Edit:
         with writing.claimed(self.path, job.num, self.overwrite, self.inputs, chief):
             images = draw(self.model, job)
             if chief:
-                writing.write_images(self.path, [images], job.num, columns=self.num if self.num > 1 else None)
+                writing.write_images(
+                    self.path, [images], job.num, None, self.num if self.num > 1 else None, self.model.view
+                )
         return images
 
 
@@ -137,7 +139,7 @@ def _invert(
 
 
 def _encoded(model: DiffusionModel, images: Inputs) -> tuple[np.ndarray, np.ndarray]:
-    pixels, sizes = read_inputs(images, Target(model.config.data.image_size, model.config.data.channels))
+    pixels, sizes = read_inputs(images, Target.for_model(model.config.data)._replace(crop=False))
     return model.codec.encode(pixels).numpy(), sizes
 
 

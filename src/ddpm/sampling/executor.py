@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ddpm.diffusion.conditions import Conditions
 from ddpm.io.resumable import Workspace
-from ddpm.io.rows import Rows
+from ddpm.io.rows import StoredRows
 from ddpm.model import DiffusionModel, check_finite
 from ddpm.networks.inference import Precomputed
 from ddpm.sampling.guidance import Denoiser, guided, keeping
@@ -133,7 +133,10 @@ class Executor:
             return done + 1, *self.take_row(table, *state, inputs)
 
         start = 0, tf.constant(0, tf.int64), x, past
-        _, _, x, past = tf.while_loop(lambda done, *_: done < count, body, start, parallel_iterations=1)
+        if table.t.shape[0] == 1:  # a loop takes a second longer to start
+            *_, x, past = body(*map(tf.convert_to_tensor, start))
+        else:
+            *_, x, past = tf.while_loop(lambda done, *_: done < count, body, start, parallel_iterations=1)
         return x, past, past[:, 0]
 
     def _take_row(self, table: Row, index: tf.Tensor, x: tf.Tensor, past: tf.Tensor, inputs: dict[str, Any]) -> Any:
@@ -191,10 +194,12 @@ def solve(model: DiffusionModel, job: Job, same_weights: bool = False) -> np.nda
     return check_finite(np.concatenate(list(generate(model, job, same_weights=same_weights))))
 
 
-def stored_samples(space: Workspace, model: DiffusionModel, job: Job) -> Rows:
+def stored_samples(space: Workspace, model: DiffusionModel, job: Job) -> StoredRows:
     """The samples as pixels on disk, continuing any that an interrupted job left."""
     asked = [np.asarray(value).tolist() for value in tf.nest.flatten(job[1:])]
     key = [model.digest(), model.config.model.precision, job.plan.digest(), job.plan.guidance, asked]
     key.append(distribute.device_kind(model.distribute_strategy))  # each kind rounds its own way
     shape = (job.num, *model.config.data.shape)
-    return space.rows("samples", key, shape, np.uint8, lambda first: map(model.to_pixels, generate(model, job, first)))
+    return space.rows(
+        "samples", key, shape, model.codec.values.dtype, lambda first: map(model.to_pixels, generate(model, job, first))
+    )

@@ -78,8 +78,8 @@ def save(model: DiffusionModel, job: Job, path: str, frames: int | None, overwri
         if frames is None:
             samples = stored_samples(space, model, job)
             if is_chief(strategy):
-                writing.write_images(path, samples.chunks(), job.num, labels, columns)
+                writing.write_images(path, samples.chunks(), job.num, labels, columns, model.view)
         else:
             pictures = progression(model, job, frames)
             if is_chief(strategy):
-                writing.write_progression(path, pictures, labels)
+                writing.write_progression(path, pictures, labels, model.view)

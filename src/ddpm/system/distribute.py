@@ -4,7 +4,7 @@ import contextlib
 import functools
 import glob
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from ddpm.system import private_tensorflow, progress
 from ddpm.system.runtime import on_this_machine
 
 Strategy: TypeAlias = tf.distribute.Strategy
+Feed: TypeAlias = Iterator | list[Iterator]
 # The second shows in a container that was not given the GPU, and the third under WSL.
 NVIDIA_DEVICES = ("/dev/nvidia[0-9]*", "/proc/driver/nvidia/gpus/*", "/usr/lib/wsl/lib/libcuda.so*")
 
@@ -189,13 +190,13 @@ def host_share(strategy: Strategy, batch_size: int) -> slice:
 
 def shard(strategy: Strategy, share: Any) -> Any:
     """Split this process's share of a batch, a nest of tensors, among its replicas."""
-    replicas = local_replicas(strategy)
+    count = len(local_replicas(strategy))
+    return tf.nest.map_structure(lambda tensor: _per_replica(strategy, tf.split(tensor, count)), share)
 
-    def split(tensor: tf.Tensor) -> Any:
-        parts = dict(zip(replicas, tf.split(tensor, len(replicas)), strict=True))
-        return strategy.experimental_distribute_values_from_function(lambda at: parts[at.replica_id_in_sync_group])
 
-    return tf.nest.map_structure(split, share)
+def _per_replica(strategy: Strategy, parts: Sequence[tf.Tensor]) -> Any:
+    by_replica = dict(zip(local_replicas(strategy), parts, strict=True))
+    return strategy.experimental_distribute_values_from_function(lambda at: by_replica[at.replica_id_in_sync_group])
 
 
 def gather(strategy: Strategy, per_replica: Any) -> np.ndarray:
@@ -211,25 +212,29 @@ def _gathering(strategy: Strategy) -> Callable:
     return traced(lambda per_replica: strategy.gather(per_replica, axis=0))
 
 
-def feed(strategy: Strategy, make: Callable[[], tf.data.Dataset]) -> Iterator:
-    """An iterator for `next_batch`, over an endless data set of this process's share of each batch.
+def feed(strategy: Strategy, make: Callable[[slice], tf.data.Dataset], batch_size: int) -> Feed:
+    """For `next_batch`. `make` gives an endless data set of one part of each global batch.
 
-    Where it can, it copies the coming batches to the devices while they work.
+    Each device gets a pipeline that copies the coming batches to it while it works. TensorFlow's distributed iterator
+    does the same, but it would run on a pod's workers, and closing it may wait a minute for its tuning thread.
     """
-    if device_kind(strategy) == "TPU" or drives_workers(strategy):  # a distributed data set would run on the workers
+    share, devices = host_share(strategy, batch_size), strategy.extended.worker_devices
+    if device_kind(strategy) == "TPU" or drives_workers(strategy):
         with on_this_machine():
-            return iter(make())
-    shares = make()
-    each = tf.nest.flatten(shares.element_spec)[0].shape[0] // len(local_replicas(strategy))
-    # Unless it is known to be endless, the iterator asks at every step whether the data has ended.
-    parts = shares.rebatch(each, drop_remainder=True).repeat()
-    ahead = tf.distribute.InputOptions(experimental_fetch_to_device=True, experimental_per_replica_buffer_size=2)
-    return iter(strategy.distribute_datasets_from_function(lambda _: parts, ahead))
+            return iter(make(share))
+    untuned, each = tf.data.Options(), batch_size // strategy.num_replicas_in_sync
+    untuned.autotune.enabled = False
+    parts = (make(slice(start, start + each)) for start in range(share.start, share.stop, each))
+    ahead = (
+        tf.data.experimental.prefetch_to_device(device, 2)(part) for device, part in zip(devices, parts, strict=True)
+    )
+    return [iter(part.with_options(untuned)) for part in ahead]
 
 
-def next_batch(strategy: Strategy, batches: Iterator) -> Any:
-    batch = next(batches)
-    return batch if isinstance(batches, tf.distribute.DistributedIterator) else shard(strategy, batch)
+def next_batch(strategy: Strategy, batches: Feed) -> Any:
+    if not isinstance(batches, list):
+        return shard(strategy, next(batches))
+    return tf.nest.map_structure(lambda *parts: _per_replica(strategy, parts), *map(next, batches))
 
 
 def from_all_hosts(strategy: Strategy, value: int) -> np.ndarray:

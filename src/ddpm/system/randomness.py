@@ -30,6 +30,9 @@ class Purpose(enum.IntEnum):
     CALIBRATION = 9
     LABEL_DROPOUT = 10
     EDITING_NOISE = 11
+    CROP = 12
+    VERTICAL_FLIP = 13
+    TURN = 14
 
 
 Keys = Callable[[Purpose], tf.Tensor]

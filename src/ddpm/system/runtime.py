@@ -53,7 +53,7 @@ def load_tensorflow() -> None:
     # oneDNN is off by default on some CPUs, where it is 1.5x faster all the same.
     defaults = {"TF_ENABLE_ONEDNN_OPTS": "1"}
     # tensorflow-tpu would cache up to 160 GiB of gs:// in blocks of 512 MiB, and each small file would fill a block.
-    defaults |= {"GCS_READ_CACHE_MAX_SIZE_MB": "0", "GCS_READ_CACHE_BLOCK_SIZE_MB": "16"}
+    defaults |= {"GCS_READ_CACHE_MAX_SIZE_MB": "0", "GCS_READ_CACHE_BLOCK_SIZE_MB": "8"}
     settings = {name: os.environ.get(name, value) for name, value in defaults.items()} | {"KERAS_BACKEND": "tensorflow"}
     # A TPU's plugin can abort while it loads, and its last words are the only clue.
     quiet = os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3" and "TF_PLUGGABLE_DEVICE_LIBRARY_PATH" not in os.environ

@@ -15,7 +15,7 @@ class Callback:
         """Every `train.summary_every` steps, with the means since the last call."""
 
     def on_samples(self, step: int, images: np.ndarray) -> None:
-        """Every `train.sample_every` steps, with the preview's images as uint8 NHWC."""
+        """Every `train.sample_every` steps, with the preview's images as `ddpm.sample` gives them."""
 
     def on_evaluation(self, step: int, results: dict[str, Any]) -> None:
         """Every `evaluate.every` steps, with what `ddpm.evaluate` would return."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from ddpm.config import Config, load_config
 from ddpm.config.schema import SAMPLER_NAMES
-from ddpm.data.decoded import ImageSet
+from ddpm.data.image_set import ImageSet
 from ddpm.errors import UserError
 from ddpm.evaluation.evaluator import Evaluator, NoFeatureNetwork
 from ddpm.evaluation.metrics import METRICS, Needs

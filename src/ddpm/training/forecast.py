@@ -71,7 +71,7 @@ def forecast(trainer: Trainer) -> Forecast:
     disk += 2 * (sizes["ema"] + sizes["raw"]) * bool(trainer.evaluator)  # the best, and the one that replaces it
     # A save holds a copy of the state, and one group of it as a file.
     memory = _peak_memory() + sum(sizes.values()) + max(sizes.values())
-    cached = trainer.images.path.stat().st_size if trainer.images.path.exists() else 0
+    cached = trainer.images.cache_bytes
     return Forecast(left, 1 / secs, left * secs, sampling_secs, memory, _peak_device_memory(trainer), disk, cached)
 
 

@@ -2,25 +2,36 @@
 
 from ddpm.config import Config, load_config
 from ddpm.config.reading import flatten
-from ddpm.data.decoded import ImageSet
+from ddpm.data.image_set import ImageSet
 from ddpm.errors import UserError, option
 from ddpm.formats.checkpoints import Checkpoint
 from ddpm.io import files
 from ddpm.system import progress
 
 # Settings that make it another run. Others, such as the learning rate or the step limit, may change.
-IDENTITY = ("seed", "model.", "diffusion.", "data.image_size", "data.channels", "train.optimizer", "train.loss")
+IDENTITY: tuple[str, ...] = ("seed", "model.", "diffusion.", "train.optimizer", "train.loss")
+IDENTITY += ("data.image_size", "data.channels", "data.crop", "data.dtype", "data.range", "data.levels")
 FREE = ("model.dropout", "model.precision", "model.recompute")
 # Of the settings that may change, these shape the weights, unless they only say what is shown and stored.
-SHAPING = ("train.", "data.flip", "model.dropout", "model.precision")
+SHAPING = ("train.", "data.flip", "data.quarter_turns", "model.dropout", "model.precision")
 BOOKKEEPING = ("_every", "sample_count", "checkpoint_secs", "keep_checkpoints", "keep_snapshots", "microbatch_size")
+READING = ("channels", "dtype", "range", "levels", "colour_profiles", "plain_pictures", "stream")
 
 
 def read_as_before(config: Config, stored: Config) -> Config:
     """A run goes on reading its images the way that it began to, unless told otherwise."""
-    if "colour_profiles" in config.data.model_fields_set:
-        return config
-    return load_config(config, {"data.colour_profiles": stored.data.colour_profiles})
+    kept = {name for name in READING if name not in config.data.model_fields_set or getattr(config.data, name) is None}
+    return load_config(config, {f"data.{name}": getattr(stored.data, name) for name in kept})
+
+
+def with_values(config: Config, images: ImageSet) -> Config:
+    """With all that the images decide filled in."""
+    values, is_streamed = images.values, images.block_sizes is not None
+    found = {"channels": images.shape[2], "dtype": values.dtype, "levels": values.levels, "stream": is_streamed}
+    found |= {"range": config.data.range or values.range}
+    if config.data.plain_pictures:  # it may be a stored run, which has none of these
+        found = {"channels": images.shape[2]}
+    return load_config(config, {f"data.{name}": value for name, value in found.items()})
 
 
 def with_classes(config: Config, images: ImageSet, stored: Config | None) -> Config:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ddpm.config import Config, load_config
 from ddpm.data.opening import located, training_images
+from ddpm.data.values import Values
 from ddpm.diffusion.losses import Loss, denoising_loss
 from ddpm.errors import UserError, option
 from ddpm.formats import checkpoints, loading
@@ -52,6 +53,8 @@ def train(
     check_batch(config, strategy)  # before the images are decoded, which may take hours
 
     images = training_images(config.data, array)
+    config = resuming.with_values(config, images)
+    images.values = Values.of(config.data)
     progress.say(f"Data: {images.summary()}")
     if array is not None:
         config = load_config(config, {"data.source": folder.array_path(workdir, array)})

@@ -1,6 +1,6 @@
 """The compiled part of training: draw, take the gradient, update and average, with many steps to a call."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +63,7 @@ class TrainStep:
         """The root mean square of all weights."""
         return float(self.strategy.experimental_local_results(self._norm())[0]) / self.model.count_params() ** 0.5
 
-    def _run(self, batches: Iterator, first: tf.Tensor, stop: tf.Tensor) -> tuple[Totals, tf.Tensor]:
+    def _run(self, batches: distribute.Feed, first: tf.Tensor, stop: tf.Tensor) -> tuple[Totals, tf.Tensor]:
         """Take steps `first` to `stop`, which are tensors so that this is traced once.
 
         Also returns the step count after the last step that was applied, or 0. The loop counts in int32, which stays

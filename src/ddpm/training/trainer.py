@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ddpm.data.decoded import ImageSet
+from ddpm.data.image_set import ImageSet
 from ddpm.data.labels import renumbered
 from ddpm.data.pipeline import training_batches
 from ddpm.errors import NumericalError, StopTraining, UserError, first_line, option
@@ -50,7 +50,9 @@ class Trainer:
         self.init_from, self.callbacks, self.stopped_early = init_from, callbacks if self.is_chief else (), False
         self.conditions, self.data_digest = {}, images.digest
         if self.config.model.conditional:
-            self.conditions["labels"] = renumbered(images.labels, images.classes, self.config.model.classes)
+            self.conditions["labels"] = renumbered(
+                images.labels, images.classes, self.config.model.classes, images.no_labels
+            )
             self.data_digest += f" {zlib.crc32(self.conditions['labels'].tobytes()):08x}"
         self.step = self._last_good_step = self.skipped = 0
         self.saver = Saver(workdir, self.config, self.is_chief, functools.partial(self._notify, "on_checkpoint"))
@@ -93,12 +95,13 @@ class Trainer:
         elif self.step:
             progress.say(f"Resuming {self.workdir} from step {self.step:,}")
 
-    def batches(self) -> Iterator:
+    def batches(self) -> distribute.Feed:
         """From the current step on."""
         size, seed = self.config.train.batch_size, self.config.seed
-        share = distribute.host_share(self.strategy, size)
         return distribute.feed(
-            self.strategy, lambda: training_batches(self.images, size, seed, self.step, share, self.conditions)
+            self.strategy,
+            lambda part: training_batches(self.images, size, seed, self.step, part, self.conditions),
+            size,
         )
 
     def averaged_model(self) -> DiffusionModel:
@@ -206,7 +209,9 @@ class Trainer:
                 if draw:
                     with self._surviving("sampled"):
                         events["on_samples"] = images = reporting.preview(self.averaged_model())
-                        write = functools.partial(reporting.write_samples, self.workdir, self.step, images.copy())
+                        write = functools.partial(
+                            reporting.write_samples, self.workdir, self.step, self.model.view(images).copy()
+                        )
                         self.saver.write_result(write)
                 if evaluator:
                     weights = {group: self.train_step.state[group] for group in ("ema", "raw")}
@@ -231,7 +236,7 @@ class Trainer:
                 raise
             progress.say(f"Step {self.step:,} was not {done}: {first_line(error)}.")
 
-    def _advance(self, batches: Iterator, count: int) -> float:
+    def _advance(self, batches: distribute.Feed, count: int) -> float:
         """Take `count` steps, and return the seconds that they took."""
         started = time.monotonic()
         first, stop = (tf.constant(step, tf.int64) for step in (self.step, self.step + count))

@@ -20,6 +20,7 @@ def inherit(config: Config, source: Config) -> Config:
         del theirs["diffusion.beta_range"]  # it was chosen for the source's schedule and T
     if own.get("model.network", theirs["model.network"]) != theirs["model.network"]:
         del theirs["model.arguments"]
+    own = {key: value for key, value in own.items() if key != "data.channels" or value}
     del theirs["model.classes"]  # those are the new data's
     return load_config(
         config, {key: value for key, value in theirs.items() if key.startswith(INHERITED) and key not in own}
