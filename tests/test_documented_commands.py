@@ -41,6 +41,8 @@ def runnable(line, inception):
     arguments += [] if "--samples" in line else shlex.split(SMALLER.get(name, ""))
     if name == "train" and re.search("--config (cifar10|configs/fashion_mnist)", line):
         arguments += ["--data", "labelled.npz", "--set", "evaluate.steps=2", "--set", f"evaluate.features={inception}"]
+    if "--dry_run" in line:
+        arguments += ["--set", "model.width=8"]
     if "--frames" in line:
         arguments += ["--frames", "2"]
     if "--share_until" in line:  # the sampler must have a time below it
@@ -67,6 +69,8 @@ def test_the_manuals_commands_run(small_inception, tmp_path, monkeypatch, capsys
     (tmp_path / "photos").mkdir()
     for index, image in enumerate(random_images(6, (50, 70, 3))):
         Image.fromarray(image).save(tmp_path / "photos" / f"{index}.jpg")
+    (tmp_path / "scans").mkdir()
+    np.save("scans/0.npy", random_images(1, (40, 40))[0] * 8.0 - 1000)
     sets = {f"x_{split}": random_images(10, seed=len(split)) for split in ("train", "test")}
     np.savez("labelled.npz", **sets, y_train=np.arange(10), y_test=np.arange(10))
 

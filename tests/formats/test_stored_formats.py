@@ -11,7 +11,7 @@ import ddpm
 STORED = ROOT / "tests" / "stored"
 
 
-@pytest.mark.parametrize("name", ["version_1", "version_2"])
+@pytest.mark.parametrize("name", ["version_1", "version_2", "version_3"])
 def test_a_checkpoint_and_plan_give_what_they_gave(name):
     model, expected = ddpm.load(STORED / name), np.load(STORED / name / "expected.npz")
     assert_close(model.unet(expected["x"], [3, 700]), expected["output"], 1e-5)
@@ -32,3 +32,17 @@ def test_a_version_1_run_resumes_with_its_own_class_numbers_and_colours(tmp_path
     model = ddpm.train("config.yaml", "run", overrides={"train.steps": 3})
     assert (model.origin.step, model.config.model.classes) == (3, ("10", "2"))
     assert not ddpm.evaluate(model, "loss")["notes"]
+
+
+def test_a_version_1_run_goes_on_reading_its_deep_stack_as_one_8_bit_colour_picture(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "version_1_deep", tmp_path / "copy"))
+    model = ddpm.train("config.yaml", "run", overrides={"train.steps": 3})
+    samples = ddpm.sample(model, 1, steps=2)
+    assert (model.origin.step, samples.dtype, samples.shape) == (3, np.uint8, (1, 8, 8, 3))
+    assert ddpm.evaluate(model, "bpd")["reference_count"] == 2 < ddpm.prepare("images").count
+
+
+def test_a_version_3_run_resumes_on_its_deep_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "version_3", tmp_path / "run"))
+    model = ddpm.train(ddpm.load(".").config, ".", overrides={"train.steps": 21})
+    assert (model.origin.step, model.codec.values) == (21, ("int16", (-1000, 2000), ()))
