@@ -102,7 +102,7 @@ def test_a_pillow_image_is_read_as_its_file_is(tmp_path):
     np.testing.assert_array_equal(ddpm.vary(model, image, 0.1), ddpm.vary(model, tmp_path / "a.png", 0.1))
 
 
-@pytest.mark.parametrize(("channels", "value", "message"), [(5, 0.5, "channels, not 5"), (3, 7.0, "not within 0 to 1")])
+@pytest.mark.parametrize(("channels", "value", "message"), [(5, 0.5, "made into 5"), (3, 7.0, "not within 0 to 1")])
 def test_a_pillow_image_that_cannot_be_used_is_refused(channels, value, message):
     with pytest.raises(ddpm.UserError, match=message):
         ddpm.vary(gaussian_model({"data.channels": channels}), Image.new("F", (8, 8), value))

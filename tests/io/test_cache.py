@@ -45,7 +45,7 @@ def test_any_damaged_file_is_made_again(cache, tiny_data, small_inception, damag
         return scores, ddpm.prepare(tiny_data, image_size=8, channels=3).read(range(21)).tolist()
 
     expected = results()
-    assert len(stored(cache)) == 10  # the images' three files, their features and their statistics, each with its seal
+    assert len(stored(cache)) == 12  # the images' three files, a note, features and statistics, each sealed
     for path in stored(cache):
         if path.suffix != ".seal" or damage == "zeroed":
             spoil(path, damage)

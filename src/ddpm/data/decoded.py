@@ -35,7 +35,7 @@ class CachedSet(ImageSet):
     def __init__(self, name: str, entry: Path) -> None:
         super().__init__(name, Facts(**json.loads((entry / "facts.json").read_bytes())))
         self._file = StoredRows(entry / "pixels", self.count, self.shape, self.dtype)
-        self.cache_bytes = self._file.path.stat().st_size
+        self.path, self.cache_bytes = self._file.path, self._file.path.stat().st_size
         with np.load(entry / "columns.npz") as columns:
             self._classes, self._sizes, self._checksums = (columns[key] for key in ("labels", "own_sizes", "checksums"))
         if self.patches_of is not None:
@@ -76,53 +76,70 @@ class CachedSet(ImageSet):
         return lines.reshape(-1, *self.shape)
 
 
-def load(source: Source, asked: Target, only_if_cached: bool = False) -> CachedSet | None:
-    """What `asked` leaves to the images is guessed from the first few, and checked against all as they are decoded."""
-    name = [source.name, source.split, source.left_out] if source.is_kept else uuid.uuid4().hex
-    version = [CACHE_VERSION, source.fingerprint(), installed_extras()]
-    fingerprint = hashlib.sha256(json.dumps(version).encode()).hexdigest()
-
-    def entry_for(target: Target) -> Path:
-        return cache.path_for("images", [name, target._replace(finds_grey=True)])
-
-    def is_whole(entry: Path) -> bool:
-        return (entry / fingerprint).exists() and all(cache.is_intact(entry / part) for part in ENTRY_FILES)
-
-    # A run's stored settings are settled, and must lead to the entry that its unsettled ones did.
-    note = cache.path_for("indexes", [name, asked, fingerprint])
-    target = _as_target(json.loads(files.read(str(note)))) if cache.is_intact(note) else asked
-    with cache.locked(entry := entry_for(target)):
-        if is_whole(entry):
-            return CachedSet(source.name, entry)
-    if only_if_cached:
+def find(source: Source, asked: Target) -> CachedSet | None:
+    """The images, if they have been decoded before."""
+    if not source.is_kept:
         return None
-    target = first_guess(source, asked)
-    for is_last in (False, True):
-        with cache.locked(entry := entry_for(target)):
-            if not (is_whole(entry) and asked == target):
+    fingerprint, target = _fingerprint(source), asked
+    if not asked.is_settled:
+        with cache.locked(note := _note(source, asked, fingerprint)):
+            if not cache.is_intact(note):
+                return None
+            target = _as_target(json.loads(files.read(str(note))))
+    with cache.locked(entry := _entry(source, target)):
+        return CachedSet(source.name, entry) if _is_whole(entry, fingerprint) else None
+
+
+def make(source: Source, asked: Target) -> CachedSet:
+    """What `asked` leaves to the images is guessed from the first few, and checked against all as they are decoded."""
+    fingerprint, target, is_last = _fingerprint(source), _first_guess(source, asked), False
+    while True:
+        images, better = None, target
+        with cache.locked(entry := _entry(source, target)):
+            if not (asked.is_settled and _is_whole(entry, fingerprint)):  # another process may just have made it
                 shutil.rmtree(entry, ignore_errors=True)  # a run that is reading the old pixels holds them open
                 try:
                     better = _decode(source, asked, target, entry, is_last)
                 except BaseException:
                     shutil.rmtree(entry, ignore_errors=True)
                     raise
-                if better != target:
-                    shutil.rmtree(entry)
-                    target = better
-                    continue
+            if better == target:
                 (entry / fingerprint).touch()
-            images = CachedSet(source.name, entry)
+                images = CachedSet(source.name, entry)
+        if not (images and source.is_kept):
+            cache.remove(entry)
+        if images:
             break
-    if source.is_kept:
-        files.write(str(note), json.dumps(target).encode())
-        cache.seal(note)
-    else:
-        cache.remove(entry)
+        target, is_last = better, True
+    if source.is_kept and not asked.is_settled:
+        with cache.intact(
+            _note(source, asked, fingerprint), lambda path: files.write(path, json.dumps(target).encode())
+        ):
+            pass
     return images
 
 
-def first_guess(source: Source, asked: Target) -> Target:
-    if None not in (asked.channels, asked.dtype, asked.levels):
+def _fingerprint(source: Source) -> str:
+    return hashlib.sha256(json.dumps([CACHE_VERSION, source.fingerprint(), installed_extras()]).encode()).hexdigest()
+
+
+def _entry(source: Source, target: Target) -> Path:
+    """It goes by the settled target, so that a run's stored settings lead to the entry that its first ones made."""
+    name = [source.name, source.split, source.without_validation] if source.is_kept else uuid.uuid4().hex
+    return cache.path_for("images", [name, target._replace(finds_grey=True)])
+
+
+def _note(source: Source, asked: Target, fingerprint: str) -> Path:
+    """It says how the images settled the target."""
+    return cache.path_for("indexes", [source.name, source.split, source.without_validation, asked, fingerprint])
+
+
+def _is_whole(entry: Path, fingerprint: str) -> bool:
+    return (entry / fingerprint).exists() and all(cache.is_intact(entry / part) for part in ENTRY_FILES)
+
+
+def _first_guess(source: Source, asked: Target) -> Target:
+    if asked.is_settled:
         return asked
     with contextlib.closing(source.read(asked)) as chunks:  # type: ignore[type-var]
         survey = next((chunk.survey for chunk in chunks if chunk.survey.types), None)

@@ -151,7 +151,7 @@ class FolderSource(FileSource):
         if real in ancestors:
             return
         if self._validation and files.contains(self._validation, folder):
-            self.left_out = [*self.left_out, f"the validation folder {relative!r}"]
+            self.left_out, self.without_validation = [*self.left_out, f"the validation folder {relative!r}"], True
             return
         try:
             paths = [os.path.join(relative, name) for name in files.names_in(folder) if not is_litter(name)]

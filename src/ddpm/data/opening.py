@@ -53,11 +53,10 @@ def load_images(
             if isinstance(images, np.ndarray)
             else open_source(images, split, tfds_dir, validation, target.plain)
         )
-        found: ImageSet | None = None if stream else decoded.load(source, target, only_if_cached=True)
+        found: ImageSet | None = None if stream else decoded.find(source, target)
         if found is None and stream is not False and not target.plain:
             found = streamed.load(source, target, bool(stream), has_range)
-        found = found or decoded.load(source, target)
-        assert found is not None
+        found = found or decoded.make(source, target)
     if found.split is None and split not in (TRAIN, ALL) and not or_whole:
         raise UserError(f"'{source.name}' is not divided into splits, so it has no '{split}'. Leave the split out.")
     return found

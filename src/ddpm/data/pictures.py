@@ -45,6 +45,10 @@ class Target(NamedTuple):
         """For images other than the model's own data, which are read in today's way whenever it was trained."""
         return cls.of(data.settled)._replace(colour_profiles=True, plain=False)
 
+    @property
+    def is_settled(self) -> bool:
+        return None not in (self.channels, self.dtype, self.levels)
+
     def settled(self, survey: Survey) -> Self:
         """With what was left to the images filled in."""
         dtype = self.dtype or survey.dtype()

@@ -18,7 +18,8 @@ def choose_shards(source: Source, paths: Sequence[str], validation: str | None) 
     """Sorted. Files that are also the `validation` set's are left out, unless all are."""
     held_out = {*map(files.real, files.matching(validation) or [validation])} if validation else set()
     if kept := [path for path in paths if held_out.isdisjoint(files.real(p) for p in (path, os.path.dirname(path)))]:
-        paths, source.left_out = kept, [*source.left_out, *["the validation files"] * (len(kept) < len(paths))]
+        source.without_validation, paths = len(kept) < len(paths), kept
+        source.left_out = [*source.left_out, *["the validation files"] * source.without_validation]
     # A file holds many images, so its name counts as a folder's would.
     root = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071
     folders = {path: tuple(ENDING.sub("", path[len(root) + 1 :]).split("/")) for path in paths}

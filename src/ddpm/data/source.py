@@ -69,6 +69,8 @@ class Source(abc.ABC):
     """Why its labels can't be used."""
     left_out: Sequence[str] = ()
     """What the source holds beside the images that were read, such as its other splits."""
+    without_validation = False
+    """Whether a validation set that lies inside it is left out."""
     holds: str = ""
     """A sentence on what is in it, for when none of that can be read."""
 
