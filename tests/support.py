@@ -96,13 +96,13 @@ def write_tar(path, members):
     return path
 
 
-def write_parquet(path, images, labels):
+def write_parquet(path, images, labels, **others):
     """As Hugging Face's datasets does."""
     import pyarrow.parquet
 
     features = {"image": {"_type": "Image"}, "label": {"names": ["dog", "cat"], "_type": "ClassLabel"}}
     columns = {"image": [{"bytes": encoded(image), "path": None} for image in images], "label": labels}
-    table = pyarrow.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    table = pyarrow.table(columns | others, metadata={"huggingface": json.dumps({"info": {"features": features}})})
     path.parent.mkdir(exist_ok=True)
     pyarrow.parquet.write_table(table, path, row_group_size=3)
 

@@ -6,11 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import Stateful, example, final_state, tiny_config, tpu_strategy_without_hardware
+from support import Stateful, example, final_state, normal, tiny_config, tpu_strategy_without_hardware
 from tensorflow.python.tpu import tpu_replication
 
 import ddpm
 from ddpm.config.reading import PRESETS
+from ddpm.data.augmentation import augment
+from ddpm.data.codec import codec_for
 from ddpm.evaluation.embedding import Embedder, load_network
 from ddpm.evaluation.likelihood import Likelihood
 from ddpm.formats import checkpoints
@@ -18,6 +20,7 @@ from ddpm.model import DiffusionModel
 from ddpm.sampling.choosing import make_plan
 from ddpm.sampling.executor import Row, executor_for, rows
 from ddpm.system import distribute
+from ddpm.system.randomness import key
 from ddpm.training.step import TrainStep
 from ddpm.training.trainer import Trainer
 
@@ -97,6 +100,17 @@ def test_networks_of_stock_layers_trace_under_tpu_strategy(small_inception, netw
     settings = {"model.network": "own", "model.arguments": arguments, "model.conditional": network is Stateful}
     config = tiny_config(settings | {"train.optimizer": "muon"})
     assert_static(trace_everything(config, tpu_strategy_without_hardware(2), small_inception, network)[0])
+
+
+@pytest.mark.parametrize("values", [{"data.range": [-1000, 2000]}, {"data.levels": [0, 5, 6]}])
+def test_the_codecs_and_augmentations_compile(values):
+    data = tiny_config(values | {"data.dtype": "int16", "data.flip_vertical": True, "data.quarter_turns": True}).data
+
+    def prepared(images):
+        return augment(data, codec_for(data).encode(images), lambda purpose: key(0, purpose, 0, tf.range(9)))
+
+    images = tf.constant(6 * normal(9, 8, 8, 3))
+    np.testing.assert_allclose(distribute.traced(prepared, jit_compile=True)(images), prepared(images), atol=1e-6)
 
 
 def test_weights_that_span_cores_are_saved_and_restored(tiny_run, tiny_data, tmp_path):

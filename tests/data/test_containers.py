@@ -18,6 +18,7 @@ from PIL import Image
 from support import encoded, random_images, tiny_config, write_folder, write_parquet, write_tar
 
 import ddpm
+from ddpm.data.opening import training_images
 
 DEEP = np.random.default_rng(0).integers(0, 2**16, (6, 10, 12, 5), np.uint16)
 IMAGES = random_images(6)
@@ -42,6 +43,11 @@ def labels_of(source, **options):
         (DEEP[..., 0].astype(">u2"), {"bigtiff": True}, DEEP[..., :1]),
         (DEEP[..., :3], {"photometric": "rgb"}, DEEP[..., :3]),
         (DEEP[0], {}, DEEP[:1]),
+        (DEEP, {}, DEEP),
+        (DEEP[..., :1], {}, DEEP[..., :1]),
+        (DEEP[0, ..., :1], {}, DEEP[:1, ..., :1]),
+        (DEEP[..., :2], {}, DEEP[..., :2]),
+        (DEEP[0, ..., :4] | np.uint16([0, 0, 0, 65535]), {}, DEEP[:1, ..., :3]),
         (DEEP[0, ..., :4], {}, DEEP[:1, ..., :4]),
         (DEEP.transpose(0, 3, 1, 2), {"imagej": True, "metadata": {"axes": "ZCYX"}}, DEEP),
         (DEEP.transpose(3, 0, 1, 2), {"ome": True, "metadata": {"axes": "CTYX"}}, DEEP),
@@ -200,7 +206,8 @@ def test_labels_in_tables(tmp_path, name, text):
         (b"file_name,label\ncat/a.png,x\ncat/a.png,y", "two different labels"),
         (b"file_name,label\ncat/a.png,x, y", "too many fields"),
         (b"file_name,label\ncat/a.png,na\xefve", "CSV UTF-8"),
-        (b"id,age,site\n1,2,3", "needs the columns file_name and label"),
+        (b"id,label\n1,2", "needs a column called file_name"),
+        (b"file_name,label\nimages/a.png,2", "names no image that is here"),
     ],
 )
 def test_what_costs_a_set_its_labels_is_named(tmp_path, table, message):
@@ -217,3 +224,66 @@ def test_a_folder_that_cannot_be_read_says_what_it_holds(tmp_path):
         (tmp_path / name).write_text("other")
     with pytest.raises(ddpm.UserError, match=r"2 '\.czi', 1 '\.txt'"):
         ddpm.prepare(tmp_path)
+
+
+def test_a_split_column_keeps_held_out_images_out(tmp_path):
+    images = write_folder(tmp_path / "set", ["a.png", "b.png", "c.png", "d.png"])
+    (table := tmp_path / "set" / "metadata.csv").write_text("file_name,Split\na.png,Test\nb.png,train\nc.png,training")
+    found = ddpm.prepare(tmp_path / "set")
+    np.testing.assert_array_equal(found.read(range(found.count)), images[1:3])
+    assert not found.classes and [name for name, _ in found.skipped] == ["d.png"]
+    table.write_text(table.read_text(), "utf-16")
+    with pytest.raises(ddpm.UserError, match="which images are held out"):
+        ddpm.prepare(tmp_path / "set")
+    write_parquet(tmp_path / "a.parquet", IMAGES, [0, 1, 0, 1, 0, 0], split=["test", "train"] * 2 + ["test"] * 2)
+    np.testing.assert_array_equal(read(tmp_path / "a.parquet"), IMAGES[[1, 3]])
+    assert labels_of(tmp_path / "a.parquet") == ["cat", "cat"]
+
+
+def test_a_validation_stack_inside_the_source_is_left_out(tmp_path):
+    for name, stack in {"a.tif": DEEP[:4], "b.tif": DEEP[4:]}.items():
+        tifffile.imwrite(tmp_path / name, stack)
+    assert (
+        training_images(tiny_config({"data.source": str(tmp_path), "data.validation": f"{tmp_path}/b.tif"}).data).count
+        == 4
+    )
+
+
+@pytest.mark.parametrize("columns", ["url", "width,height"])
+def test_other_columns_do_not_replace_class_folders(tmp_path, columns):
+    write_folder(tmp_path, ["cat/a.png", "dog/a.png"])
+    (tmp_path / "metadata.csv").write_text(f"file_name,{columns}\ncat/a.png,1\ndog/a.png,2")
+    assert labels_of(tmp_path) == ["cat", "dog"]
+
+
+def test_each_shards_labels_are_its_own_and_masks_are_no_images(tmp_path):
+    for shard in range(2):
+        table = f"file_name,label\na.png,{shard}.0".encode()
+        write_tar(
+            tmp_path / f"{shard}.tar",
+            {"a.png": encoded(IMAGES[shard]), "a.seg.png": encoded(IMAGES[5]), "metadata.csv": table},
+        )
+    assert labels_of(tmp_path) == ["0", "1"]
+    dotted = {f"img.{i}.png": encoded(IMAGES[i]) for i in range(2)} | {"img.0.cls": b"7", "img.1.cls": b"8"}
+    assert labels_of(write_tar(tmp_path / "dotted.tar", dotted)) == ["7", "8"]
+
+
+def test_an_ome_set_in_several_files_gives_each_plane_once(tmp_path):
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(2)
+    )
+    sizes = 'SizeX="12" SizeY="10" SizeZ="2" SizeC="1" SizeT="1" DimensionOrder="XYZCT" Type="uint16"'
+    for z in range(2):
+        xml = f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image><Pixels {sizes}>{planes}</Pixels></Image></OME>'
+        tifffile.imwrite(tmp_path / f"{z}.ome.tif", DEEP[z, ..., 0], description=xml, metadata=None, ome=False)
+    np.testing.assert_array_equal(read(tmp_path), DEEP[:2, ..., :1])
+
+
+def test_a_series_beside_an_archive_is_read_and_mixed_polarity_is_named(tmp_path):
+    data = pydicom.dcmread(DICOM / "MR_small.dcm")
+    for number in range(4):
+        data.PhotometricInterpretation = f"MONOCHROME{1 + number % 2}"
+        data.save_as(tmp_path / f"IM{number}")
+    write_tar(tmp_path / "report.tar.gz", {"a.png": encoded(IMAGES[0])})
+    assert ddpm.prepare(tmp_path).count == 4 and "MONOCHROME1" in ddpm.prepare(tmp_path).summary()

@@ -13,6 +13,7 @@ from support import gaussian_model, normal, random_images, shared, tiny_config, 
 
 import ddpm
 from ddpm.data.codec import codec_for
+from ddpm.data.opening import training_images
 from ddpm.data.values import Values
 
 CT = np.clip(500 + 400 * normal(24, 8, 8, 1), -1000, 2000).astype(np.int16)
@@ -62,8 +63,9 @@ def test_the_majority_decides_between_8_bits_and_more(tmp_path):
     deep = (CT + 1000).astype(np.uint16) * 20
     pictures = write_folder(write_tiffs(tmp_path, deep[:2]), ["a.png", "b.png", "c.png"])
     np.testing.assert_array_equal(read(tmp_path), [*np.rint(deep[:2] / 257).repeat(3, 3), *pictures])
-    images = ddpm.prepare(write_tiffs(tmp_path, deep))
-    np.testing.assert_array_equal(images.read(range(images.count)), deep, strict=True)
+    assert "2 deeper image(s)" in ddpm.prepare(tmp_path).summary()
+    images = ddpm.prepare(write_tiffs(tmp_path, deep[:3]))  # one preview for each
+    np.testing.assert_array_equal(images.read(range(images.count)), deep[:3], strict=True)
     assert len(images.skipped) == 3 and "8-bit" in images.skipped[0][1]
 
 
@@ -140,6 +142,7 @@ def test_edits_take_and_keep_the_datas_units(ct_model, tmp_path):
     np.save(tmp_path / "one.npy", CT[1, ..., 0])
     for image in (CT[1], write_tiffs(tmp_path, CT) / "001.tif", tmp_path / "one.npy"):
         np.testing.assert_array_equal(ddpm.inpaint(ct_model, image, mask, steps=4)[0, :4], CT[1, :4], strict=True)
+    np.testing.assert_array_equal(ddpm.inpaint(ct_model, CT[1] + 3000, mask, steps=4)[0, :4], CT[1, :4] + 3000)
     with pytest.raises(ddpm.UserError, match="8-bit"):
         ddpm.vary(ct_model, random_images(1, (8, 8, 1)))
 
@@ -178,3 +181,14 @@ def test_transparency_is_written(tmp_path):
 def test_a_wrong_range_is_explained(wrong):
     with pytest.raises(ddpm.UserError, match=r"data\.range"):
         tiny_config({"data.range": wrong, "data.channels": 3})
+
+
+def test_given_levels_read_a_palettes_indices_and_must_cover_the_data(tmp_path):
+    labels = random_images(1, (8, 8)) % 3
+    image = Image.fromarray(labels[0]).convert("P")
+    image.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+    image.save(tmp_path / "a.png")
+    data = tiny_config({"data.source": str(tmp_path), "data.levels": [0, 1, 2]}).data
+    np.testing.assert_array_equal(training_images(data).read([0]), labels[..., None])
+    with pytest.raises(ddpm.UserError, match="such as 2"):
+        training_images(data.model_copy(update={"levels": (0, 1)}))

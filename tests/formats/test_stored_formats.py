@@ -39,7 +39,7 @@ def test_a_version_1_run_goes_on_reading_its_deep_stack_as_one_8_bit_colour_pict
     model = ddpm.train("config.yaml", "run", overrides={"train.steps": 3})
     samples = ddpm.sample(model, 1, steps=2)
     assert (model.origin.step, samples.dtype, samples.shape) == (3, np.uint8, (1, 8, 8, 3))
-    assert ddpm.evaluate(model, "bpd")["reference_count"] == 2 < ddpm.prepare("images").count
+    assert ddpm.evaluate(model, "bpd")["reference_count"] == 2 < ddpm.prepare("images", image_size=8).count
 
 
 def test_a_version_3_run_resumes_on_its_deep_data(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The images in one file: a picture, the pages of a TIFF, the slices of a NIfTI or DICOM volume, or an array."""
 
+import dataclasses
 import gzip
 import importlib
 import importlib.util
@@ -86,6 +87,11 @@ def _by_pillow(file: IO[bytes], target: Target) -> list[Picture]:
 
 def _tiff(file: IO[bytes], target: Target) -> Iterable[Picture]:
     with tifffile.TiffFile(file) as tiff:
+        names = set(re.findall(r'FileName="([^"]*)"|<(BinaryOnly)', tiff.ome_metadata or ""))
+    file.seek(0)
+    # Where a set spans several files, tifffile would read the others too, or fill their places with zeros.
+    alone: dict[str, Any] = {"is_ome": False} if len(names) > 1 or ("", "BinaryOnly") in names else {}
+    with tifffile.TiffFile(file, is_mmstack=False, is_ndtiff=False, **alone) as tiff:
         stacks = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
         first = stacks[0].keyframe
         # Pillow knows palettes, CMYK, orientation and colour profiles.
@@ -109,38 +115,41 @@ def _has_alpha(page: Any) -> bool:
 def _stack(series: Any, target: Target) -> list[Picture]:
     _check_volume(series.shape)
     values, axes = series.asarray(), series.axes
-    if axes == "QYX" and (found := _channel_axis(values.shape, target)) is not None:  # it was saved as a bare array
-        axes = "CYX" if found == 0 else "YXC"
+    values = values * np.uint8(255) if values.dtype == bool else values
+    if "Q" in axes and not set(axes) & {"C", "S"}:  # it was saved as a bare array, so its axes have no names
+        found = _channels_last(values, target._replace(channels=None) if target.channels == 1 else target)
+        return _frames(values[..., None] if found is None else found, target)
     channels = [place for place, axis in enumerate(axes) if axis in "CS"]
     values = np.moveaxis(values, channels, range(-len(channels), 0))
     values = values.reshape(*values.shape[: values.ndim - len(channels)], -1)
-    values = values * np.uint8(255) if values.dtype == bool else values
-    # tifffile marks the last of any four planes as alpha, so in deep data that is believed only if it is asked for.
-    alpha = _has_alpha(series.keyframe) and "C" not in axes and (values.dtype == np.uint8 or target.channels in (1, 3))
-    return _frames(values, target, alpha)
+    # tifffile marks the last of any four planes as alpha, so in a deep array that it wrote, that may be a channel.
+    is_opaque = values.dtype.kind == "u" and values[..., -1].min() == np.iinfo(values.dtype).max
+    believed = values.dtype == np.uint8 or series.kind != "shaped" or is_opaque or target.channels in (1, 3)
+    return _frames(values, target, _has_alpha(series.keyframe) and "C" not in axes and believed)
 
 
-def _channel_axis(shape: tuple[int, ...], target: Target) -> int | None:
-    """Of an array with three axes, or None if it may be a stack of slices."""
-    if shape[2] <= 4 or shape[2] == target.channels or shape[2] <= min(MOST_UNNAMED_CHANNELS, min(shape[:2]) - 1):
-        return 2
-    return 0 if shape[0] == (target.channels or 0) > 1 else None
+def _channels_last(values: np.ndarray, target: Target) -> np.ndarray | None:
+    """An array of three or more unnamed axes as [..., H, W, C], or None if its shape doesn't say."""
+    first, middle, last = values.shape[-3:]
+    is_short = last <= min(MOST_UNNAMED_CHANNELS, first - 1, middle - 1) and target.channels != 1
+    if last <= 4 or last == target.channels or is_short:
+        return values
+    if first == (target.channels or 0) > 1:
+        return np.moveaxis(values, -3, -1)
+    if target.channels == 1:  # slices, along the last axis if only that one differs
+        return (np.moveaxis(values, -1, -3) if first == middle != last else values)[..., None]
+    return None
 
 
 def _array(file: IO[bytes], target: Target) -> list[Picture]:
     values = np.load(io.BytesIO(file.read()), allow_pickle=False)
     if values.ndim not in (2, 3) or min(values.shape[1:2] if values.ndim == 3 else values.shape) <= 4:
         raise Unreadable(f"its shape is {values.shape}, not that of one image")
-    if values.ndim == 3 and (axis := _channel_axis(values.shape, target)) != 2:
-        if axis == 0 or values.shape[0] <= 4:
-            values = np.moveaxis(values, 0, 2)
-        elif target.channels == 1:
-            return _frames(
-                np.moveaxis(values, 2 * (values.shape[0] == values.shape[1] != values.shape[2]), 0)[..., None], target
-            )
-        else:
-            raise Unreadable(f"its shape {values.shape} may mean channels or slices; set the channels, to 1 for slices")
-    return _frames(np.atleast_3d(values), target, values.dtype == np.uint8 and values.shape[2:] == (4,))
+    if values.ndim == 3 and values.shape[0] <= 4 < values.shape[2]:
+        values = np.moveaxis(values, 0, 2)
+    if (found := _channels_last(np.atleast_3d(values), target)) is None:
+        raise Unreadable(f"its shape {values.shape} may mean channels or slices; set the channels, to 1 for slices")
+    return _frames(found, target, found.dtype == np.uint8 and found.shape[-1] == 4)
 
 
 def _deep_colour_png(file: IO[bytes], target: Target) -> list[Picture]:
@@ -191,7 +200,8 @@ def _dicom(file: IO[bytes], target: Target) -> list[Picture]:
     scaled = np.stack([pydicom.pixels.apply_modality_lut(frame, _rescaling(data, i)) for i, frame in enumerate(frames)])
     if scaled.dtype != values.dtype and np.array_equal(scaled, np.rint(scaled)):  # Hounsfield units stay whole
         scaled = scaled.astype(narrowest(scaled.min(), scaled.max(), ("int16", "uint16")))
-    return _frames(scaled, target)
+    polarity = frozenset([data.PhotometricInterpretation])
+    return [p._replace(survey=dataclasses.replace(p.survey, polarities=polarity)) for p in _frames(scaled, target)]
 
 
 def _rescaling(data: Any, frame: int) -> Any:

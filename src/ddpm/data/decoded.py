@@ -186,6 +186,9 @@ def _decode(source: Source, asked: Target, target: Target, entry: Path, is_last:
             f"There is no readable image in '{source.name}'.{example} {source.holds or 'Check the path.'} "
             "docs/data.md lists what can be read."
         )
+    if asked.levels and not (survey.levels is not None and survey.levels <= set(asked.levels)):
+        other = f"such as {min(survey.levels - set(asked.levels)):g}" if survey.levels else "too many to be labels"
+        raise UserError(f"'{source.name}' holds values that data.levels lacks, {other}. Correct that, or set it to [].")
     digest.update(str(shape).encode())
     sizes = np.reshape(own_sizes, (-1, 2))
     classes = in_order(source.classes) if len(labels) == len(sizes) else []
@@ -196,7 +199,9 @@ def _decode(source: Source, asked: Target, target: Target, entry: Path, is_last:
     no_labels = source.no_labels or (f"{unlabelled[0]!r} has none" if source.classes and unlabelled else None)
     values, split = extremes.values(str(target.dtype), target.levels or ()), source.split if source.has_splits else None
     described = classes, no_labels, source.left_out, skipped, len(sizes) if target.crop else None
-    facts = Facts(len(checksums), shape, values, digest.hexdigest(), split, *described)
+    facts = Facts(
+        len(checksums), shape, values, digest.hexdigest(), split, *described, survey.remarks(str(target.dtype))
+    )
     files.write(str(entry / "facts.json"), json.dumps(dataclasses.asdict(facts)).encode())
     for name in ENTRY_FILES:
         cache.seal(entry / name, checksum if name == "pixels" else None)

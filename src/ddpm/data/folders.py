@@ -4,6 +4,7 @@ import abc
 import collections
 import functools
 import io
+import itertools
 import os
 import re
 import zipfile
@@ -72,7 +73,7 @@ class FileSource(Source):
                 yield array_chunk(self.name, images[part], target, labels[part])
             return
         chosen, strays = self.choose(target.plain)
-        yield Chunk([], None, [(path, "outside the folders of the splits") for path in strays])
+        yield Chunk([], None, [(path, "in none of the splits") for path in strays])
         yield from decode_all((self.encoded(*entry) for entry in chosen), target)
 
     def content(self, member: Member) -> bytes:
@@ -90,37 +91,42 @@ class FileSource(Source):
     def choose(self, plain: bool) -> tuple[list[tuple[Member, int | None, bool]], list[str]]:
         """The split's files, each with its label and whether it should be an image, and the images in no split."""
         members, self.holds = self.members(), _contents(member.path for member in self.members())
-        images = _images([member.path for member in members], plain)
+        images = image_paths([member.path for member in members], plain)
         folders = {member.path: tuple(member.path.lstrip("/").split("/")[:-1]) for member in members}
         inside, strays, others = splits.select(self.name, self.split, folders, list(images))
         self.has_splits = self.has_splits or others is not None
         self.left_out = list(dict.fromkeys([*self.left_out, *(others or ())]))
         # An array among pictures is more likely to be their labels or features than one of them.
         chosen = [m for m in members if m.path in inside and (m.path in images or not m.path.lower().endswith(".npy"))]
-        names = {} if plain else self._labels_in_tables()
-        labels = [member.label or names.get(tables.key(member.path)) if names else member.label for member in chosen]
-        if not any(labels) and not self.no_labels:
-            tops = _top_folders(inside, [inside[path] for path in images if path in inside])
-            labels = [tops.get(member.path) for member in chosen]
-            if names and not tops:
-                self.no_labels = f"the table names no image that is here, but {next(iter(names))!r}"
+        said = tables.Tables()
+        for member in (member for member in members if not plain and tables.is_table(member.path)):
+            said.add(self.full_path(member), self.content(member))
+
+        def about(member: Member, column: Mapping[str, str]) -> str | None:
+            return column.get(tables.key(self.full_path(member))) if column else None
+
+        if marked := splits.select_marked(self.name, self.split, marks := [about(m, said.splits) for m in chosen]):
+            strays += [m.path for m, mark in zip(chosen, marks, strict=True) if not mark and m.path in images]
+            chosen, self.has_splits = list(itertools.compress(chosen, marked[0])), True
+            self.left_out = list(dict.fromkeys([*self.left_out, *marked[1]]))
+        labels = [member.label for member in chosen]
+        if not any(labels):
+            tops = {} if said.has_label_column else _top_folders(inside, [inside[p] for p in images if p in inside])
+            labels = [tops.get(m.path) if tops or said.problem else about(m, said.labels) for m in chosen]
+            if not any(labels) and (said.problem or said.labels):
+                self.no_labels = said.problem or f"the table names no image that is here, but {min(said.labels)!r}"
         self.count, self.classes = sum(member.path in images for member in chosen), sorted(set(filter(None, labels)))
         numbers: dict[str | None, int] = {name: number for number, name in enumerate(self.classes)}
         return [(m, numbers.get(label), m.path in images) for m, label in zip(chosen, labels, strict=True)], strays
 
-    def _labels_in_tables(self) -> dict[str, str]:
-        names: dict[str, str] = {}
-        try:
-            for member in (member for member in self.members() if tables.is_table(member.path)):
-                names |= tables.read_labels(member.path, self.content(member))
-        except tables.BadTable as error:
-            self.no_labels = str(error)
-        return {} if self.no_labels else names
+    def full_path(self, member: Member) -> str:
+        """No two members have the same."""
+        return member.path
 
 
 class FolderSource(FileSource):
     def __init__(self, path: str, split: str, validation: str | None = None) -> None:
-        """A `validation` folder that lies inside is left out."""
+        """A `validation` folder or file that lies inside is left out."""
         super().__init__(path, split)
         self._validation = validation if validation and not files.contains(validation, path) else None
         self._versions: dict[str, tuple[int, ...]] = {}
@@ -159,9 +165,14 @@ class FolderSource(FileSource):
         except PermissionError:
             self._closed.append((f"{relative}/", "no permission to read this folder"))
             return
+        held_out = self._validation and files.status(self._validation)
         for path, status in zip(paths, found, strict=True):
             if status.kind == "folder":
                 self._walk(path, (*ancestors, real), map_over)
+            elif (
+                held_out and status == held_out and files.contains(str(self._validation), os.path.join(self.name, path))
+            ):
+                self.left_out, self.without_validation = [*self.left_out, f"the validation file {path!r}"], True
             elif status.kind != "special":
                 self._versions[path] = status.version
 
@@ -215,7 +226,7 @@ def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         raise Unreadable(str(error)) from None
 
 
-def _images(paths: Sequence[str], plain: bool) -> dict[str, None]:
+def image_paths(paths: Sequence[str], plain: bool) -> dict[str, None]:
     """The files that are meant as images, in order. Arrays count, and so do files with no extension, as DICOM series
     often have, unless they are outnumbered by pictures."""
     kinds = [[path for path in paths if looks_like_image(path, plain)]]

@@ -32,6 +32,7 @@ class Facts:
     skipped: Sequence[Sequence[str]] = ()
     patches_of: int | None = None
     """How many images the patches are cut from."""
+    remarks: Sequence[str] = ()
 
 
 class ImageSet(Rows):
@@ -52,6 +53,7 @@ class ImageSet(Rows):
         )
         self.classes, self.no_labels, self.left_out = facts.classes, facts.no_labels, facts.left_out
         self.skipped, self.patches_of = [tuple(pair) for pair in facts.skipped], facts.patches_of
+        self._remarks = facts.remarks
         self._chosen: np.ndarray | slice = slice(None)
 
     @abc.abstractmethod
@@ -105,6 +107,7 @@ class ImageSet(Rows):
         lines[0] += f", from the split '{self.split}'" if self.split else ""
         lines[0] += ", read where they lie" * (self.block_sizes is not None)
         lines[0] += f"; not read: {', '.join(self.left_out)}" if self.left_out else ""
+        lines[0] += "".join(f"; {remark}" for remark in self._remarks)
         lines += [f"  skipped {progress.printable(name)}: {why}" for name, why in self.skipped[:most_skipped]]
         if len(lines) <= len(self.skipped):
             lines.append("  ... `ddpm prepare` lists them all")

@@ -11,12 +11,13 @@ from ddpm.config import DataConfig
 from ddpm.data import decoded, streamed
 from ddpm.data.arrays import IDX_IMAGES, IdxSource, MemorySource, NpySource, NpzSource
 from ddpm.data.containers import EXTENSIONS
-from ddpm.data.folders import FolderSource, OneFile, ZipSource, is_litter, looks_like_image
+from ddpm.data.folders import FolderSource, OneFile, ZipSource, image_paths, is_litter, looks_like_image
 from ddpm.data.image_set import ImageSet
 from ddpm.data.pictures import Target
 from ddpm.data.records import RECORD_FILE, RecordSource
 from ddpm.data.source import Source
 from ddpm.data.splits import ALL, TRAIN
+from ddpm.data.tables import is_table
 from ddpm.data.tars import TAR_FILE, TarSource
 from ddpm.errors import UserError, suggestion
 from ddpm.io import files, outputs
@@ -159,12 +160,12 @@ def _folder(path: str, split: str, validation: str | None, plain: bool) -> Sourc
         return IdxSource(os.path.join(path, *chosen.values()), split, has_splits=True)
     folder = FolderSource(path, split, validation)
     paths = [member.path for member in folder.members()]
-    loose = [name for name in paths if looks_like_image(name) or name.endswith(".npy")]
+    loose = image_paths(paths, plain)
     packed = [os.path.join(path, name) for name in paths if TAR_FILE.search(name) or name.lower().endswith(".parquet")]
     if plain or not packed:
         return folder
     if len(loose) <= MOST_PICTURES_BESIDE_SHARDS and (shards := _shards(path, split, packed, validation)):
-        shards.left_out = [*shards.left_out, *folder.left_out, *map(repr, loose)]
+        shards.left_out = [*shards.left_out, *folder.left_out, *map(repr, [*loose, *filter(is_table, paths)])]
         return shards
     folder.left_out = [*folder.left_out, f"{len(packed):,} tar or parquet file(s)"]
     return folder

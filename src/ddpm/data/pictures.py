@@ -18,6 +18,7 @@ from ddpm.errors import UserError, first_line
 NOT_STILL_IMAGES = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 
 
+NO_DATA = 1e30
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -119,13 +120,19 @@ def blaming_the_file(kind: type[Unreadable] = Unreadable) -> Iterator[None]:
     except Exception as error:  # decoders raise many kinds of error on damaged files
         if getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise  # the disk or the network failed, not the image
-        raise kind(first_line(error)) from None
+        raise kind(" ".join(str(error).split())[:400].rstrip(".") or first_line(error)) from None
 
 
 def from_pillow(image: Image.Image, target: Target) -> Picture:
     upright = ImageOps.exif_transpose(image)
     own_size, to_srgb = upright.size[::-1], colour.transform_for(image) if target.colour_profiles else None
     _check_size(own_size, target)
+    if (
+        upright.mode == "P"
+        and target.levels
+        and not set(np.unique(np.asarray(upright.convert("RGB")))) <= set(target.levels)
+    ):
+        upright = Image.fromarray(np.asarray(upright))  # its palette only shows the labels in colours
     if upright.mode.startswith(("I", "F")):
         values = np.asarray(upright)[..., None]
         if upright.mode == "I" and values.min() >= 0 and values.max() < 2**16:
@@ -161,6 +168,8 @@ def surveyed(images: np.ndarray, target: Target, alpha: bool | None = None, chan
         raise Unreadable(f"it holds {images.dtype} values, not real numbers")
     if images.dtype.kind == "f" and not np.isfinite(images).all():
         raise Unreadable("it holds NaN or infinity; replace those values, as numpy.nan_to_num does")
+    if images.dtype.kind == "f" and max(-float(images.min()), float(images.max())) > NO_DATA:
+        raise Unreadable("it marks missing data with a value near infinity; replace those values")
     if _has_alpha(images, alpha) and images.shape[3] == 4:
         images = images[..., :3]
     return Survey.of(images, channels or images.shape[3], target.resizes(images.shape[1:3]))

@@ -125,7 +125,7 @@ def decode_chunk(items: Sequence[Encoded], target: Target) -> Chunk:
         results = list(zip(items, pool.map(attempt, items, [target] * len(items)), strict=True))
     good = [(item, picture) for item, result in results if isinstance(result, list) for picture in result]
     skipped = [
-        (item.name, first_line(result))
+        (item.name, str(result) if isinstance(result, Unreadable) else first_line(result))
         for item, result in results
         if isinstance(result, Exception) and (item.claims_to_be_image or not isinstance(result, NotAnImage))
     ]

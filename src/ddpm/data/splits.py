@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ddpm.data.source import check_split
@@ -78,6 +78,18 @@ def select(source: str, split: str, files: Mapping[str, Folders], counted: Colle
     check_split(source, split, sorted(sizes), " Or give that split's own folder.")
     others = [f"the split '{name}' ({size:,} files)" for name, size in sorted(sizes.items()) if name != split]
     return Selection({path: folders for path, (name, folders) in placed.items() if name == split}, strays, others)
+
+
+def select_marked(source: str, split: str, marks: Sequence[str | None]) -> tuple[list[bool], list[str]] | None:
+    """Given each example's split: which are in `split`, and the others, described. None if all have one."""
+    meanings = {mark: found.split if (found := mention(mark)) else mark for mark in set(marks) if mark}
+    sizes = collections.Counter(meanings[mark] for mark in marks if mark)
+    # A column called "set" may be about something else. Numbers may be splits, so they lead to the error below.
+    if split == ALL or len(sizes) < 2 or not any(mention(mark) or mark.isdecimal() for mark in meanings):
+        return None
+    check_split(source, split, sorted(sizes), " Or set data.split to 'all'.")
+    others = [f"the split {name!r} ({size:,} rows)" for name, size in sorted(sizes.items()) if name != split]
+    return [bool(mark) and meanings[str(mark)] == split for mark in marks], others
 
 
 def mention(name: str) -> Mention | None:

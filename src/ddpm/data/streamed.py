@@ -84,7 +84,7 @@ class StreamedSet(ImageSet):
             ):
                 return result[0].pixels
             if isinstance(result, list):
-                raise UserError(f"{example.name!r} is not one image like the others. Set data.stream=false, or a size.")
+                raise UserError(f"{example.name!r} is not one image like the others. Set data.stream=false.")
             if example.name not in self._reported:
                 self._reported.add(example.name)
                 progress.say(f"Using the next image for {progress.printable(example.name)}: {first_line(result)}")
@@ -101,16 +101,22 @@ def load(source: Source, asked: Target, always: bool, has_range: bool) -> Stream
     examples, count = _some_examples(blocks), int(blocks.counts.sum())
     survey = sum((chunk.survey for chunk in decode_all(examples, asked)), Survey())
     target = asked.settled(survey) if survey.types else asked
-    digest, shape = hashlib.sha256(json.dumps([count, blocks.total_bytes]).encode()), None
-    sizes: list[int] = []
-    for image in (image for chunk in decode_all(examples, target) for image in chunk.images):
-        digest.update(image.tobytes())
-        shape, sizes = (*(target.size or image.shape[:2]), image.shape[2]), [*sizes, image.nbytes]
-    if shape is None or (not always and cache.has_room_for(int(np.mean(sizes) * count))):
+    images = [image for chunk in decode_all(examples, target) for image in chunk.images]
+    has_stacks = len(images) > len(examples)  # then the number of images can't be told without reading all
+    if (
+        not images
+        or has_stacks
+        or (not always and cache.has_room_for(int(np.mean([i.nbytes for i in images]) * count)))
+    ):
         return None
-    values = Values(str(target.dtype))
+    values, shape = Values(str(target.dtype)), (*(target.size or images[0].shape[:2]), images[0].shape[2])
     if target.levels or (target.dtype != "uint8" and not has_range):
         values = _all_values(source, blocks, asked, target)
+    target = target._replace(dtype=values.dtype, levels=tuple(values.levels), finds_grey=True)
+    digest = hashlib.sha256(json.dumps([count, blocks.total_bytes, target]).encode())
+    for example in examples:
+        with example.open() as file:
+            digest.update(file.read())
     classes = [] if source.no_labels else in_order(source.classes)
     described = source.split if source.has_splits else None, classes, source.no_labels, source.left_out
     facts = Facts(count, shape, values, digest.hexdigest(), *described, patches_of=count if target.crop else None)
@@ -150,12 +156,13 @@ def _all_values(source: Source, blocks: Blocks, asked: Target, target: Target) -
         extremes, survey = Extremes(), Survey()
         examples = (example for at in range(len(blocks.counts)) for example in blocks.read(at))
         with progress.bar("Finding the range (set data.range to skip this)", int(blocks.counts.sum()), "image") as bar:
-            for chunk in decode_all(examples, target):
+            for chunk in decode_all(examples, target if target.dtype == "uint8" else target._replace(dtype="float32")):
                 survey += chunk.survey
                 for image in chunk.images:
                     extremes.add(image)
                 bar.update(len(chunk.images))
-        files.write(path, json.dumps(extremes.values(str(target.dtype), asked.settled(survey).levels or ())).encode())
+        whole = asked.settled(survey)
+        files.write(path, json.dumps(extremes.values(str(whole.dtype), whole.levels or ())).encode())
 
     with cache.intact(
         cache.path_for("indexes", [source.name, source.split, source.fingerprint(), asked]), measure

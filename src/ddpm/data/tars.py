@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ddpm.data.folders import FileSource, Member, member_path
+from ddpm.data.folders import FileSource, Member, looks_like_image, member_path
 from ddpm.data.pictures import Target, Unreadable
 from ddpm.data.shards import choose_shards, examples_in_a_block
 from ddpm.data.source import Blocks, Chunk, Encoded, damaged
@@ -45,13 +45,16 @@ class TarSource(FileSource):
         members = []
         with progress.bar("Indexing", len(self.paths), "archive", leave=False) as bar:
             for path in self.paths:
-                entries = _index(path)
+                entries = self._without_extra_pictures(_index(path))
                 members += [
                     Member(name, size, (path, offset), label)
                     for name, offset, size, label in (sorted(entries) if _is_plain(path) else entries)
                 ]
                 bar.update()
         return members
+
+    def full_path(self, member: Member) -> str:
+        return member.path if len(self.paths) == 1 else f"{member.place[0]}/{member.path}"
 
     def read(self, target: Target) -> Iterator[Chunk]:
         try:
@@ -93,6 +96,17 @@ class TarSource(FileSource):
             self.classes, self.no_labels = (), f"{chosen[labels.index(None)][0].path!r} has no class"
         numbers = np.array(labels) if self.classes else None
         return Blocks(np.array(list(map(len, blocks))), total, lambda at: _read_block(blocks[at]), lambda: numbers)
+
+    def _without_extra_pictures(self, entries: list[list[Any]]) -> list[list[Any]]:
+        """Beside `a.jpg`, WebDataset's `a.mask.png` is something about that image, not another one."""
+        stems = {entry[0]: os.path.splitext(entry[0])[0] for entry in entries if looks_like_image(entry[0])}
+        main = {stem for name, stem in stems.items() if stem == _sample(name)}
+        extra = {name for name, stem in stems.items() if stem not in main and _sample(name) in main}
+        if 2 * len(extra) < len(main) or not extra:
+            return entries
+        note = f"pictures like '*.{os.path.basename(min(extra)).partition('.')[2]}', which lie beside others"
+        self.left_out = list(dict.fromkeys([*self.left_out, note]))
+        return [entry for entry in entries if entry[0] not in extra]
 
     def _close(self) -> None:
         if self._reading:
@@ -136,24 +150,29 @@ def _index(path: str) -> list[list[Any]]:
 
 def _scan(path: str) -> list[list[Any]]:
     """In WebDataset's way, `a.cls` or the `label` in `a.json` is the class of `a.jpg`."""
-    entries, labels = [], {}
+    entries: list[list[Any]] = []
+    labels: dict[str, str] = {}
+    places: dict[str, tuple[int, int]] = {}
     with _opened(path) as archive:
         for info in archive:
+            if info.islnk() and info.linkname in places and (name := member_path(info.name)):
+                entries.append([name, *places[info.linkname]])
             if not (info.isfile() and (name := member_path(info.name))):
                 continue
+            places[info.name] = info.offset_data, info.size
             if name.endswith(".cls") and info.size < MAX_LABEL_BYTES:
-                labels[_sample(name)] = archive.extractfile(info).read().decode(errors="replace").strip()
+                labels[os.path.splitext(name)[0]] = archive.extractfile(info).read().decode(errors="replace").strip()
                 continue
             if name.endswith(".json") and info.size < MAX_LABEL_BYTES and os.path.basename(name) != "dataset.json":
                 with contextlib.suppress(ValueError, KeyError, TypeError):
                     if isinstance(label := json.load(archive.extractfile(info))["label"], int | str):
-                        labels.setdefault(_sample(name), str(label))
+                        labels.setdefault(os.path.splitext(name)[0], str(label))
                 continue
             entries.append([name, info.offset_data, info.size])
         archive.fileobj.seek(archive.offset)
         if len(archive.fileobj.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:  # tarfile takes that for the end
             raise EOFError("the archive is cut short")
-    return [[*entry, labels.get(_sample(entry[0]))] for entry in entries]
+    return [[*entry, labels.get(os.path.splitext(entry[0])[0]) or labels.get(_sample(entry[0]))] for entry in entries]
 
 
 def _sample(path: str) -> str:

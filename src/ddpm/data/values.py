@@ -81,6 +81,8 @@ class Survey:
     """None once the values can't be labels."""
     neighbours: int = 0
     equal_neighbours: int = 0
+    polarities: frozenset[str] = frozenset()
+    """DICOM's names for whether the lowest value is black or white."""
     deep: "Survey | None" = None
     """Of the images that aren't 8-bit. A set of those leaves out any others, such as a preview."""
 
@@ -113,19 +115,29 @@ class Survey:
             levels if levels is not None and len(levels) <= MOST_LEVELS else None,
             self.neighbours + other.neighbours,
             self.equal_neighbours + other.equal_neighbours,
+            self.polarities | other.polarities,
             self.deep + other.deep if self.deep and other.deep else self.deep or other.deep,
         )
 
     def dtype(self) -> str:
         """A mostly 8-bit set stays 8-bit. Otherwise it is the narrowest type that holds every image."""
         deep = self.types.keys() - {"uint8"}
-        if 2 * self.types["uint8"] >= self.types.total():
+        if 2 * self.types["uint8"] > self.types.total():
             return "uint8"
         if "float32" in deep:
             return "float32"
         if deep == {"whole"}:
             return narrowest(self.low, self.high)
         return narrowest(self.low, self.high, ("int16", "uint16") if "int16" in deep else ("uint16", "int16"))
+
+    def remarks(self, dtype: str) -> list[str]:
+        """What the user should know about reading these images as that type."""
+        scaled = self.types.total() - self.types["uint8"] - self.types["whole"]
+        found = {
+            f"{scaled:,} deeper image(s) were made into 8 bits where they could be": dtype == "uint8" and scaled,
+            "some are negatives (MONOCHROME1) and some are not; train on each kind apart": len(self.polarities) > 1,
+        }
+        return [remark for remark, holds in found.items() if holds]
 
     def labels(self) -> tuple[float, ...]:
         """The values, if these are label maps."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ddpm.data import writing
-from ddpm.data.inputs import Input, Inputs, check_fits_in_memory, listed, read_inputs
+from ddpm.data.inputs import Input, Inputs, Read, check_fits_in_memory, listed, read_inputs
 from ddpm.data.labels import Labels
 from ddpm.data.pictures import Target
 from ddpm.diffusion.conditions import Conditions
@@ -65,8 +65,9 @@ class Edit:
         plan = repainting(self.model.schedule, _steps(self.model, steps, INPAINTING_STEPS), visits, guidance)
         (x0, sizes), masks = self._read(images), listed(mask)
         self.inputs += [getattr(item, "filename", item) for item in masks]
-        known = np.where(_painted(masks, sizes, self.model.config.data.image_size), np.float32(np.nan), x0)
-        return self._finish(plan, known=np.repeat(known, self.num, axis=0))
+        painted = _painted(masks, sizes, self.model.config.data.image_size)
+        known = np.repeat(np.where(painted, np.float32(np.nan), x0), self.num, axis=0)
+        return self._finish(plan, known=known)
 
     def interpolate(self, first: Input, second: Input, time: int | None, steps: int | None) -> np.ndarray:
         model, ends, shares = self.model, self._read([first, second])[0], np.linspace(0, 1, self.num, dtype=np.float32)
@@ -93,7 +94,8 @@ class Edit:
         """
         given = listed(images)
         self.inputs += [getattr(item, "filename", item) for item in given]  # a Pillow image may be a file's
-        x0, sizes = _encoded(self.model, given)
+        self._pixels, sizes = _read_for(self.model, given)
+        x0 = self.model.codec.encode(self._pixels).numpy()
         check_fits_in_memory(len(x0) * self.num, x0.shape[1:])
         checksums = np.array([zlib.crc32(image.tobytes(), place) for place, image in enumerate(x0)])
         self.noise_numbers = np.add.outer(checksums, np.arange(self.num)).ravel() % 2**31
@@ -107,15 +109,20 @@ class Edit:
             x[part] = add_noise(self.model.schedule, x0[part], plan.t[:1], eps)
         return x
 
+    def _draw(self, job: Job) -> np.ndarray:
+        """Known pixels are put back as they came, as the codec may have clipped or rounded them."""
+        images = draw(self.model, job)
+        return images if job.known is None else np.where(np.isnan(job.known), images, self._pixels.repeat(self.num, 0))
+
     def _finish(self, plan: Plan, **fields: Any) -> np.ndarray:
         conditions = {name: np.repeat(values, self.num, axis=0) for name, values in self.conditions.items()}
         job = Job(plan, len(self.noise_numbers), self.seed, conditions, noise_numbers=self.noise_numbers, **fields)
         if self.path is None:
-            return draw(self.model, job)
+            return self._draw(job)
         writing.check_size(self.path, job.num, self.model.config.data.shape)
         chief = is_chief(self.model.distribute_strategy)
         with writing.claimed(self.path, job.num, self.overwrite, self.inputs, chief):
-            images = draw(self.model, job)
+            images = self._draw(job)
             if chief:
                 writing.write_images(
                     self.path, [images], job.num, None, self.num if self.num > 1 else None, self.model.view
@@ -126,9 +133,8 @@ class Edit:
 def invert(
     model: DiffusionModel, images: Inputs, steps: int | None, labels: Labels | None, guidance: float | None
 ) -> np.ndarray:
-    return _invert(
-        model, _encoded(model, images)[0], steps, conditions_for(model, labels), checked_guidance(model, guidance)
-    )
+    x0 = model.codec.encode(_read_for(model, images).pixels).numpy()
+    return _invert(model, x0, steps, conditions_for(model, labels), checked_guidance(model, guidance))
 
 
 def _invert(
@@ -138,9 +144,8 @@ def _invert(
     return solve(model, Job(plan, len(x0), 0, conditions, np.float32(model.schedule.alpha[0]) * x0))
 
 
-def _encoded(model: DiffusionModel, images: Inputs) -> tuple[np.ndarray, np.ndarray]:
-    pixels, sizes = read_inputs(images, Target.for_model(model.config.data)._replace(crop=False))
-    return model.codec.encode(pixels).numpy(), sizes
+def _read_for(model: DiffusionModel, images: Inputs) -> Read:
+    return read_inputs(images, Target.for_model(model.config.data)._replace(crop=False))
 
 
 def _steps(model: DiffusionModel, steps: int | None, default: int) -> int:

@@ -53,7 +53,11 @@ def warm_start(model: DiffusionModel, source: Stored) -> None:
     model.assign_weights({**weights, **loaded})
     unused = {layer(name) for name in source.weights.keys() - weights.keys()}
     theirs, ours = flatten(source.config.model_dump()), flatten(model.config.model_dump())
-    changed = [f"{key} ({theirs[key]} there)" for key in ours if key.startswith(INHERITED) and ours[key] != theirs[key]]
+    changed = [
+        f"{key} ({theirs[key]} there)"
+        for key in ours
+        if key.startswith((*INHERITED, "data.range")) and ours[key] != theirs[key]
+    ]
     progress.say(f"Loaded {len(loaded)} of {len(weights)} weights from {source.origin.name}")
     progress.say(f"  starting fresh: {', '.join([*sorted(fresh), 'the optimizer', 'the step count'])}")
     for label, names in (("not used", sorted(unused)), ("set otherwise", changed)):
