@@ -55,9 +55,10 @@ class Extremes:
     def values(self, dtype: str, levels: tuple[float, ...]) -> Values:
         if levels or dtype == "uint8":
             return Values(dtype, None, levels)
-        low, high, spans = float(self.lows.min()), float(self.highs.max()), self.highs - self.lows
+        lows, highs = (self.lows, self.highs) if dtype == "float32" else np.rint([self.lows, self.highs])
+        low, high, spans = float(lows.min()), float(highs.max()), highs - lows
         if spans.any() and spans.min() < LEAST_SHARE_OF_RANGE * (high - low):
-            return Values(dtype, tuple(zip(self.lows.tolist(), self.highs.tolist(), strict=True)))
+            return Values(dtype, tuple(zip(lows.tolist(), highs.tolist(), strict=True)))
         return Values(dtype, (low, high if high > low else low + 1))
 
 
