@@ -20,7 +20,7 @@ from PIL import Image, ImageCms
 import ddpm
 from ddpm.formats import checkpoints
 from ddpm.model import DiffusionModel
-from ddpm.system import distribute
+from ddpm.system import strategies
 
 ROOT = Path(__file__).parents[1]
 HUB_MODEL = "google/ddpm-cifar10-32"
@@ -255,4 +255,4 @@ def tpu_strategy_without_hardware(cores=8, cores_per_replica=1):
     mesh = {2: [1, 1, 1, 2], 8: [2, 2, 1, 2]}[cores]
     topology = tf.tpu.experimental.Topology(mesh_shape=mesh, device_coordinates=[list(np.ndindex(*mesh))])
     tf.config.set_soft_device_placement(True)
-    return distribute.tpu_strategy(Resolver(tf.train.ClusterSpec({})), topology, cores_per_replica)
+    return strategies.tpu_strategy(Resolver(tf.train.ClusterSpec({})), topology, cores_per_replica)

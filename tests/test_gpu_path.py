@@ -14,7 +14,7 @@ from ddpm.data.pipeline import training_batches
 from ddpm.model import DiffusionModel
 from ddpm.sampling.choosing import make_plan
 from ddpm.sampling.executor import Job, executor_for
-from ddpm.system import distribute
+from ddpm.system import distribute, strategies
 from ddpm.training.step import TrainStep
 
 BRANCHES_AND_LOOPS = {"If", "StatelessIf", "Case", "StatelessCase", "While", "StatelessWhile"}
@@ -174,7 +174,7 @@ def test_that_setting_reaches_xlas_products():
 @pytest.mark.parametrize(("hidden", "said"), [(False, True), (True, False)])
 def test_a_gpu_that_tensorflow_cannot_use_is_reported(hidden, said, tmp_path, monkeypatch, capsys):
     (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(distribute, "NVIDIA_DEVICES", [f"{tmp_path}/nvidia[0-9]*"])
+    monkeypatch.setattr(strategies, "NVIDIA_DEVICES", [f"{tmp_path}/nvidia[0-9]*"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "" if hidden else "0")
-    distribute.make_strategy()
+    strategies.make_strategy()
     assert ("runs on the CPU" in capsys.readouterr().err) == said

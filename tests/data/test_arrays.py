@@ -7,7 +7,7 @@ from support import random_images
 
 import ddpm
 from ddpm.data.opening import PACKAGED, load_images
-from ddpm.data.pictures import Target
+from ddpm.data.targets import Target
 
 IMAGES = random_images(300, (6, 9, 3))
 

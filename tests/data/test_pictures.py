@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 from support import display_p3, random_images
 
-from ddpm.data.pictures import Target, Unreadable, decode, fit_arrays
+from ddpm.data.fitting import fit_arrays
+from ddpm.data.pictures import decode
+from ddpm.data.targets import Target, Unreadable
 
 CORNERS = np.array([[[200, 40, 40], [40, 170, 70]], [[50, 60, 190], [230, 210, 100]]], np.uint8)
 PIXELS = CORNERS.repeat(32, 0).repeat(32, 1)

@@ -176,3 +176,16 @@ def test_flips_and_turns_are_equally_likely(settings, turns, mirrors):
     expected = [np.rot90(each, turn) for each in (image, *(np.flip(image, axis) for axis in mirrors)) for turn in turns]
     np.testing.assert_array_equal(found, np.unique(expected, axis=0))
     np.testing.assert_allclose(counts, 2000 / len(expected), rtol=0.2)
+
+
+def test_a_shard_that_goes_during_training_is_named(small_cache, tmp_path):
+    class Remove(ddpm.Callback):
+        def on_step(self, step, scalars):
+            (folder / "train-1.tfrecords").unlink(missing_ok=True)
+
+    folder, config = (
+        write_shards("tfrecords", tmp_path / "set"),
+        tiny_config({"train.steps": 99, "train.summary_every": 1}),
+    )
+    with pytest.raises(OSError, match=r"^.Errno 2. No such file.*train-1.tfrecords'$"):
+        ddpm.train(config, tmp_path / "run", data=folder, callbacks=[Remove()])

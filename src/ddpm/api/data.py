@@ -11,7 +11,7 @@ from ddpm.api import deferred
 from ddpm.config import Config, load_config
 from ddpm.data import writing
 from ddpm.data.labels import Labelled
-from ddpm.data.pictures import Target
+from ddpm.data.targets import Target
 from ddpm.errors import UserError, option
 from ddpm.io import files, outputs
 

@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from ddpm.formats import exporting, loading
     from ddpm.sampling import calibration, editing, executor
     from ddpm.sampling import requests as sampling
-    from ddpm.system import distribute
+    from ddpm.system import strategies
     from ddpm.training import runs
 else:
-    model, losses, opening, distribute = map(
-        _Deferred, ["model", "diffusion.losses", "data.opening", "system.distribute"]
+    model, losses, opening, strategies = map(
+        _Deferred, ["model", "diffusion.losses", "data.opening", "system.strategies"]
     )
     evaluation, report, watching = (_Deferred(f"evaluation.{name}") for name in ["requests", "report", "watching"])
     exporting, loading, runs = map(_Deferred, ["formats.exporting", "formats.loading", "training.runs"])

@@ -47,7 +47,7 @@ def strategy(tpu: str | None = None, cpu_replicas: int | None = None, cores_per_
 @functools.cache
 def _strategy(tpu: str | None, cpu_replicas: int | None, cores_per_replica: int) -> Strategy:
     address = tpus.prepare(tpu).address if tpu else None
-    return deferred.distribute.make_strategy(address, cpu_replicas, cores_per_replica)
+    return deferred.strategies.make_strategy(address, cpu_replicas, cores_per_replica)
 
 
 def load(

@@ -19,8 +19,8 @@ import numpy as np
 
 from ddpm.config.schema import ValueType
 from ddpm.data.labels import MAX_CLASSES
-from ddpm.data.pictures import Target
 from ddpm.data.source import Chunk, Source, array_chunk, check_split, damaged
+from ddpm.data.targets import Target
 from ddpm.data.values import narrowest
 from ddpm.errors import UserError, option
 from ddpm.io import files

@@ -15,8 +15,8 @@ import numpy as np
 import tifffile
 from PIL import ImageSequence
 
-from ddpm.data import pictures
-from ddpm.data.pictures import NotAnImage, Picture, Target, Unreadable
+from ddpm.data import fitting, pictures
+from ddpm.data.targets import NotAnImage, Picture, Target, Unreadable
 from ddpm.data.values import narrowest
 
 # Beside Pillow's own.
@@ -68,10 +68,10 @@ def _frames(values: np.ndarray, target: Target, alpha: bool = False) -> list[Pic
     """Of [..., H, W, C]."""
     frames = values.reshape(-1, *values.shape[-3:]).astype(values.dtype.newbyteorder("="), copy=False)
     try:
-        return [pictures.from_array(frame, target, alpha) for frame in frames]
+        return [fitting.from_array(frame, target, alpha) for frame in frames]
     except Unreadable as error:
         if error.survey.types:
-            error.survey = pictures.surveyed(frames, target, alpha)
+            error.survey = fitting.surveyed(frames, target, alpha)
         raise
 
 
@@ -161,7 +161,7 @@ def _deep_colour_png(file: IO[bytes], target: Target) -> list[Picture]:
         values, alpha = imagecodecs.png_decode(content), image.has_transparency_data
     if target.dtype != "uint8":
         return _frames(values, target, alpha)
-    return [_by_pillow(file, target)[0]._replace(survey=pictures.surveyed(values[None], target, alpha))]
+    return [_by_pillow(file, target)[0]._replace(survey=fitting.surveyed(values[None], target, alpha))]
 
 
 def _heic(file: IO[bytes], target: Target) -> list[Picture]:

@@ -16,8 +16,8 @@ import numpy as np
 from ddpm.data.containers import installed_extras
 from ddpm.data.image_set import Facts, ImageSet
 from ddpm.data.labels import in_order
-from ddpm.data.pictures import Target
 from ddpm.data.source import Source
+from ddpm.data.targets import Target
 from ddpm.data.values import Extremes, Survey
 from ddpm.errors import UserError, option
 from ddpm.io import cache, files

@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from ddpm.data import cifar, containers, splits, tables
-from ddpm.data.pictures import Target, Unreadable, formats_by_extension
+from ddpm.data.pictures import formats_by_extension
 from ddpm.data.source import Chunk, Encoded, Source, array_chunk, damaged, decode_all
+from ddpm.data.targets import Target, Unreadable
 from ddpm.io import files
 
 LITTER = {

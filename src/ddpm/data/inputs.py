@@ -10,9 +10,11 @@ from PIL import Image
 
 from ddpm.data.arrays import READ_ERRORS, NpySource
 from ddpm.data.containers import decode_file
+from ddpm.data.fitting import fit_arrays, surveyed
 from ddpm.data.folders import looks_like_image
 from ddpm.data.opening import load_images
-from ddpm.data.pictures import Picture, Target, Unreadable, fit_arrays, from_pillow, surveyed
+from ddpm.data.pictures import from_pillow
+from ddpm.data.targets import Picture, Target, Unreadable
 from ddpm.errors import UserError
 from ddpm.io import files
 from ddpm.system import progress

@@ -13,11 +13,11 @@ from ddpm.data.arrays import IDX_IMAGES, IdxSource, MemorySource, NpySource, Npz
 from ddpm.data.containers import EXTENSIONS
 from ddpm.data.folders import FolderSource, OneFile, ZipSource, image_paths, is_litter, looks_like_image
 from ddpm.data.image_set import ImageSet
-from ddpm.data.pictures import Target
 from ddpm.data.records import RECORD_FILE, RecordSource
 from ddpm.data.source import Source
 from ddpm.data.splits import ALL, TRAIN
 from ddpm.data.tables import is_table
+from ddpm.data.targets import Target
 from ddpm.data.tars import TAR_FILE, TarSource
 from ddpm.errors import UserError, suggestion
 from ddpm.io import files, outputs

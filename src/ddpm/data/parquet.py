@@ -13,10 +13,10 @@ import pyarrow
 import pyarrow.parquet
 
 from ddpm.data import splits
-from ddpm.data.pictures import Target
 from ddpm.data.shards import choose_shards
 from ddpm.data.source import Blocks, Chunk, Encoded, Source, damaged, decode_all
 from ddpm.data.tables import SPLIT_COLUMNS
+from ddpm.data.targets import Target
 from ddpm.errors import UserError
 from ddpm.io import files
 

@@ -1,13 +1,16 @@
 """The one `tf.data` pipeline: a stream of image numbers, read a batch at a time."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
 
 from ddpm.data.image_set import ImageSet
+from ddpm.errors import UserError
 from ddpm.io.rows import Rows
 from ddpm.system.randomness import Purpose
 
@@ -46,6 +49,19 @@ def training_batches(
         return [pixels, *(values[chosen] for values in (conditions or {}).values())]
 
     return _read(images, tf.data.Dataset.counter(first_step), fetch, len(range(batch_size)[share]), conditions or {})
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """TensorFlow wraps what goes wrong in reading a batch in an error of its own, pages long. This unwraps it."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        if not (
+            found := re.search(r"^(?:.* )?(UserError|OSError|FileNotFoundError): (.*)", error.message, re.MULTILINE)
+        ):
+            raise
+        raise (UserError if found[1] == "UserError" else OSError)(found[2]) from None
 
 
 def _bits(count: int, *key: int) -> np.ndarray:

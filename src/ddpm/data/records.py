@@ -12,9 +12,10 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from ddpm.data.pictures import Picture, Target, Unreadable, from_array
+from ddpm.data.fitting import from_array
 from ddpm.data.shards import choose_shards, examples_in_a_block
 from ddpm.data.source import Blocks, Chunk, Encoded, Source, array_chunk, damaged
+from ddpm.data.targets import Picture, Target, Unreadable
 from ddpm.data.values import Survey
 from ddpm.errors import UserError
 from ddpm.io import files

@@ -13,7 +13,8 @@ import numpy as np
 from PIL import Image
 
 from ddpm.data.containers import decode_file
-from ddpm.data.pictures import NotAnImage, Picture, Target, Unreadable, fit_arrays, surveyed
+from ddpm.data.fitting import fit_arrays, surveyed
+from ddpm.data.targets import NotAnImage, Picture, Target, Unreadable
 from ddpm.data.values import Survey
 from ddpm.errors import UserError, first_line, suggestion
 

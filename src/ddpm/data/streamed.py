@@ -12,8 +12,8 @@ import numpy as np
 
 from ddpm.data.image_set import Facts, ImageSet
 from ddpm.data.labels import in_order
-from ddpm.data.pictures import Target
 from ddpm.data.source import THREADS, Blocks, Encoded, Source, attempt, decode_all
+from ddpm.data.targets import Target
 from ddpm.data.values import Extremes, Survey, Values
 from ddpm.errors import UserError, first_line
 from ddpm.io import cache, files

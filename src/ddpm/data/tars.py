@@ -16,9 +16,9 @@ from typing import IO, Any
 import numpy as np
 
 from ddpm.data.folders import FileSource, Member, looks_like_image, member_path
-from ddpm.data.pictures import Target, Unreadable
 from ddpm.data.shards import choose_shards, examples_in_a_block
 from ddpm.data.source import Blocks, Chunk, Encoded, damaged
+from ddpm.data.targets import Target, Unreadable
 from ddpm.io import cache, files
 from ddpm.system import progress
 

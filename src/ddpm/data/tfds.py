@@ -13,8 +13,8 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.download import downloader
 
-from ddpm.data.pictures import Target
 from ddpm.data.source import FILES_PER_CHUNK, Blocks, Chunk, Encoded, Source, decode_chunk
+from ddpm.data.targets import Target
 from ddpm.errors import UserError, first_line, suggestion
 from ddpm.io import cache, files
 from ddpm.system import progress

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpm.data.pipeline import evaluation_batches
+from ddpm.data.pipeline import evaluation_batches, own_errors
 from ddpm.io.rows import Rows
 from ddpm.system import distribute, progress
 from ddpm.system.runtime import on_this_machine
@@ -24,7 +24,7 @@ def map_images(
     size = distribute.even_batch_size(strategy, count, most_per_replica)
     with on_this_machine():
         batches = iter(evaluation_batches(images, size, first, count, distribute.host_share(strategy, size)))
-    with progress.bar(description, count, "image", initial=first, leave=False) as bar:
+    with progress.bar(description, count, "image", initial=first, leave=False) as bar, own_errors():
         for batch, numbers, real in batches:
             with distribute.full_float32():
                 rows = function(*distribute.shard(strategy, (batch, numbers)))[real.numpy()]

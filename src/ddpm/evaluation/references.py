@@ -8,8 +8,8 @@ from ddpm.config import Config, DataConfig
 from ddpm.data.image_set import ImageSet
 from ddpm.data.labels import NO_LABEL, places_by_name, renumbered
 from ddpm.data.opening import Images, is_path, load_images, training_images
-from ddpm.data.pictures import Target
 from ddpm.data.splits import ALL, AmbiguousSplits
+from ddpm.data.targets import Target
 from ddpm.diffusion.conditions import Conditions
 from ddpm.errors import UserError
 from ddpm.evaluation import statistics

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ddpm.config import Config, load_config
 from ddpm.data.opening import Images, load_images
-from ddpm.data.pictures import Target
+from ddpm.data.targets import Target
 from ddpm.errors import NumericalError
 from ddpm.evaluation.evaluator import Evaluator
 from ddpm.evaluation.metrics import METRICS, Needs

@@ -8,7 +8,7 @@ import numpy as np
 from ddpm.data import writing
 from ddpm.data.inputs import Input, Inputs, Read, check_fits_in_memory, listed, read_inputs
 from ddpm.data.labels import Labels
-from ddpm.data.pictures import Target
+from ddpm.data.targets import Target
 from ddpm.diffusion.conditions import Conditions
 from ddpm.diffusion.process import add_noise
 from ddpm.errors import UserError, check_whole, option

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from ddpm.data.image_set import ImageSet
 from ddpm.data.labels import renumbered
-from ddpm.data.pipeline import training_batches
+from ddpm.data.pipeline import own_errors, training_batches
 from ddpm.errors import NumericalError, StopTraining, UserError, first_line, option
 from ddpm.evaluation.evaluator import Evaluator
 from ddpm.formats import checkpoints
@@ -240,7 +240,8 @@ class Trainer:
         """Take `count` steps, and return the seconds that they took."""
         started = time.monotonic()
         first, stop = (tf.constant(step, tf.int64) for step in (self.step, self.step + count))
-        totals, last_good = self.train_step.run(batches, first, stop)
+        with own_errors():
+            totals, last_good = self.train_step.run(batches, first, stop)
         sums = dict(zip(self.train_step.gradients.loss_names, totals.losses.numpy().tolist(), strict=False))
         sums |= {"train/gnorm": float(totals.gradient_norm), "applied": float(totals.applied)}
         # The reported rates count all the time between steps too.
