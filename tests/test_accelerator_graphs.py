@@ -115,8 +115,9 @@ def test_the_codecs_and_augmentations_compile(values):
 
 def test_weights_that_span_cores_are_saved_and_restored(tiny_run, tiny_data, tmp_path):
     workdir = str(shutil.copytree(tiny_run, tmp_path / "run"))
+    config = ddpm.load(tiny_run).config
     with tpu_strategy_without_hardware(8, 2).scope():
-        model = DiffusionModel(tiny_config({"data": ddpm.load(tiny_run).config.data.model_dump()}))
+        model = DiffusionModel(config)
     trainer = Trainer(TrainStep(model), ddpm.prepare(tiny_data), workdir)
     checkpoints.write(checkpoints.step_path(workdir, 7), 7, trainer.config, trainer.train_step.state, {})
     np.testing.assert_equal(final_state(workdir), final_state(tiny_run))
