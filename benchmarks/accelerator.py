@@ -89,7 +89,7 @@ def write(options: argparse.Namespace) -> None:
     for name, (function, arguments) in programs.items():
         tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments)
         store(options.folder / name, function, tensors)
-    settings = config.model_dump(mode="json", include={"model", "data"})
+    settings = {"model": config.model.model_dump(), "data": config.data.settled.model_dump()}
     settings["model"] |= {"level_widths": config.model.level_widths, "groups": config.model.norm_groups}
     settings |= {"batch": {"training": size, "sampling": num}, "parameters": model.count_params()}
     (options.folder / "settings.json").write_text(json.dumps(settings))

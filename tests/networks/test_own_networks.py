@@ -178,3 +178,12 @@ def test_fit_points_to_train(tiny_run):
     for call in (lambda: model.compile("adam"), lambda: model.fit(X, X)):
         with pytest.raises(ddpm.UserError, match=r"ddpm\.train"):
             call()
+
+
+def test_arguments_go_to_ones_own_network_and_never_to_the_unet(tiny_data, tmp_path):
+    settings = {"model.arguments": {"width": 6}, "train.steps": 1}
+    assert (
+        ddpm.train(tiny_config(settings), tmp_path / "a", data=tiny_data, network=Stateful).network.first.filters == 6
+    )
+    with pytest.raises(ddpm.UserError, match="only for your own network"):
+        ddpm.train(tiny_config(settings), tmp_path / "b", data=tiny_data)

@@ -186,8 +186,6 @@ class ModelConfig(Section):
             raise ValueError(
                 "model.classes is only for a conditional model; set model.conditional=true or model.classes=[]"
             )
-        if self.arguments and self.network == "unet":
-            raise ValueError("model.arguments is only for your own network; the UNet has settings such as model.width")
         if len(set(self.classes)) < len(self.classes):
             raise ValueError("model.classes holds a name twice; give each class its own")
         widths = self.level_widths

@@ -75,6 +75,8 @@ def build(config: Config, given: Network | None, x: tf.Tensor, conditions: Mappi
     if name in BUILT_IN:
         if given is not None:
             raise UserError(f"This model's network is ddpm's own {name}. Leave out {option.network}.")
+        if config.model.arguments:
+            raise UserError("model.arguments is only for your own network. The UNet has settings such as model.width.")
         return BUILT_IN[name].make(config, x.shape[1:], channels)
     make: Any = (
         registered(name, "network") if given is None else type(given) if isinstance(given, keras.Model) else given
