@@ -9,6 +9,7 @@ from ddpm.system.runtime import load_tensorflow
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.pop("TQDM_DISABLE", None)  # some tests read the progress bar
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # compiling takes longer than running
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 gc.set_threshold(100_000)  # as the commands do: tracing makes millions of objects
 load_tensorflow()

@@ -24,10 +24,12 @@ from ddpm.system.randomness import key
 from ddpm.training.step import TrainStep
 from ddpm.training.trainer import Trainer
 
+SMALL = {"model.width": 8, "model.blocks": 1, "data.image_size": 32, "train.batch_size": 4}
 
-def distinct_presets():
+
+def distinct_presets(overrides=()):
     """Presets that differ only in their data or length have the same graphs."""
-    configs = {path.stem: ddpm.load_config(path) for path in sorted(PRESETS.glob("*.yaml"))}
+    configs = {path.stem: ddpm.load_config(path, overrides) for path in sorted(PRESETS.glob("*.yaml"))}
     return list(
         {
             (c.model, c.diffusion, c.data.shape, c.train.optimizer, c.train.batch_size): name
@@ -139,11 +141,10 @@ def test_every_preset_traces_at_full_size(preset, small_inception):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", distinct_presets())
+@pytest.mark.parametrize("preset", distinct_presets(SMALL))
 def test_every_preset_compiles_under_xla_at_small_size(preset, tiny_data, small_inception, tmp_path, monkeypatch):
     """Down the path that a GPU takes, and with the results of the uncompiled one."""
-    small = {"model.width": 8, "model.blocks": 1, "data.image_size": 32, "train.batch_size": 4, "train.steps": 2}
-    small |= {"train.fine_tune": False}
+    small = SMALL | {"train.steps": 2, "train.fine_tune": False}
     config = ddpm.load_config(
         preset,
         small | {"train.warmup_steps": 0, "train.sample_every": 0, "evaluate.every": 0, "data.validation_split": None},

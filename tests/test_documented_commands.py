@@ -22,9 +22,9 @@ SMALLER = {
     "sample": "--num 2 --steps 3",
     "evaluate": "--num 4 --steps 2",
     "calibrate": "--steps 3",
-    "vary": "--steps 2",
-    "inpaint": "--steps 2",
-    "interpolate": "--steps 2",
+    "vary": "--steps 2 --num 2",
+    "inpaint": "--steps 2 --visits 1 --num 2",
+    "interpolate": "--steps 2 --num 3",
 }
 
 
@@ -41,8 +41,8 @@ def runnable(line, inception):
     arguments += [] if "--samples" in line else shlex.split(SMALLER.get(name, ""))
     if name == "train" and re.search("--config (cifar10|configs/fashion_mnist)", line):
         arguments += ["--data", "labelled.npz", "--set", "evaluate.steps=2", "--set", f"evaluate.features={inception}"]
-    if "--dry_run" in line:
-        arguments += ["--set", "model.width=8"]
+    if name == "train" and "--init_from" not in line:
+        arguments += ["--set", "model.width=8", "--set", "model.blocks=1"]
     if "--frames" in line:
         arguments += ["--frames", "2"]
     if "--share_until" in line:  # the sampler must have a time below it
@@ -64,6 +64,7 @@ def test_the_manuals_commands_run(small_inception, tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     for name, value in {"TEACHER_CALLS": 6, "SEARCH_CALLS": 4, "MOST_NOISES": 8}.items():
         monkeypatch.setattr(f"ddpm.sampling.calibration.{name}", value)
+    monkeypatch.setattr("ddpm.training.forecast.TIMED_SECS", 0)
     for name in ("configs", "docs"):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "photos").mkdir()
