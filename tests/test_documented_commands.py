@@ -43,6 +43,8 @@ def runnable(line, inception):
         arguments += ["--data", "labelled.npz", "--set", "evaluate.steps=2", "--set", f"evaluate.features={inception}"]
     if name == "train" and "--init_from" not in line:
         arguments += ["--set", "model.width=8", "--set", "model.blocks=1"]
+    if name == "train" and "quickstart" in line:  # its own 4,000 images would take DINOv2 minutes
+        arguments += ["--data", "labelled.npz"]
     if "--frames" in line:
         arguments += ["--frames", "2"]
     if "--share_until" in line:  # the sampler must have a time below it
