@@ -160,10 +160,10 @@ def _folder(path: str, split: str, validation: str | None, plain: bool) -> Sourc
         return IdxSource(os.path.join(path, *chosen.values()), split, has_splits=True)
     folder = FolderSource(path, split, validation)
     paths = [member.path for member in folder.members()]
-    loose = image_paths(paths, plain)
     packed = [os.path.join(path, name) for name in paths if TAR_FILE.search(name) or name.lower().endswith(".parquet")]
     if plain or not packed:
         return folder
+    loose = image_paths(paths, plain)
     if len(loose) <= MOST_PICTURES_BESIDE_SHARDS and (shards := _shards(path, split, packed, validation)):
         shards.left_out = [*shards.left_out, *folder.left_out, *map(repr, [*loose, *filter(is_table, paths)])]
         return shards

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from ddpm.config import Config, ModelConfig
+from ddpm.networks import keras_models
 from ddpm.networks.blocks import CLASS_VECTORS, EMBEDDING_BIAS, Block, TimeEmbedding
 from ddpm.networks.layers import NEAR_ZERO, Conv, Downsample, GroupNorm, Upsample
 from ddpm.system.memory import FLOAT_BYTES, Footprint
@@ -86,7 +87,7 @@ class UNet(keras.Model):
 
     def named_weights(self) -> dict[str, tf.Variable]:
         """Every weight under the name that checkpoints store."""
-        return {weight.name: weight.value for weight in self.weights}
+        return keras_models.named_weights(self)
 
     def with_other_classes(
         self, weights: dict[str, np.ndarray], places: np.ndarray, knows_no_label: bool
